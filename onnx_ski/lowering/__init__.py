@@ -1,0 +1,1 @@
+"""Circuit → rows of numbers → ONNX nodes. This stage knows nothing of the host."""
