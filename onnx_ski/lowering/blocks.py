@@ -34,7 +34,7 @@ class Blocks:
         self._gathered: dict[tuple[Node | None, ...], str] = {}
 
     def compute(
-        self, outputs: Sequence[Sequence[Node]], widths: Mapping[str, int], parameters: str
+        self, outputs: Sequence[Sequence[Node]], widths: Mapping[str, int], numbers: str = ""
     ) -> list[str]:
         """Emit all that the outputs need, and give a tensor of shape [rows, batch] for each."""
         rows, emit = self.rows, self.emit
@@ -46,8 +46,10 @@ class Blocks:
         emit.doc = "features"
         for tensor, nodes in columns.items():
             self._read(tensor, nodes, widths.get(tensor))
-        if trained := {rows.data[node]: node for node in operands if rows.ops[node] == "parameter"}:
-            self._add(parameters, [trained.get(index) for index in range(max(trained) + 1)], False)
+        if trained := [node for node in operands if rows.ops[node] == "parameter"]:
+            self._add(
+                emit.op("Gather", numbers, indices(*[rows.data[n] for n in trained])), trained
+            )
         for group in groups(rows, operands):
             emit.doc = listing(dict.fromkeys([rows.owners[node] for node in group]))
             # In the order of their operands, a group often reads a block just as it lies.
@@ -55,10 +57,9 @@ class Blocks:
             self._add(self._operate(group, [operands[node] for node in group]), group)
         return [self._gather(output) for output in outputs]
 
-    def _add(self, tensor: str, nodes: Sequence[Node | None], is_exact: bool = True) -> None:
-        """Note where nodes lie. A tensor that is not exact may have further rows."""
+    def _add(self, tensor: str, nodes: Sequence[Node | None]) -> None:
         index = len(self._blocks)
-        self._blocks.append(Block(tensor, tuple(nodes) if is_exact else (*nodes, *[None] * 99)))
+        self._blocks.append(Block(tensor, tuple(nodes)))
         self._gathered[self._blocks[-1].nodes] = tensor
         for position, node in enumerate(nodes):
             if node is not None:

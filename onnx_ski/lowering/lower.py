@@ -25,66 +25,53 @@ class Tensors:
 
 
 def lower_crisp(
-    emit: Emitter, circuit: Circuit, outputs: Sequence[Sequence[Node]], tensors: Tensors, dtype: str
+    emit: Emitter, circuit: Circuit, outputs: Sequence[tuple[Sequence[Node], str]], tensors: Tensors
 ) -> list[str]:
-    """Give a tensor of shape [batch, nodes] and type `dtype` for each list of nodes."""
+    """For each list of nodes and a type, give a tensor of that type and shape [batch, nodes]."""
     with room_to_compile():
         reading, working = Crisp(circuit, Rows()), crisp_type(circuit)
-        reading.translate(circuit.reachable(node for output in outputs for node in output))
-        rows = [[reading.read[node] for node in output] for output in outputs]
-        blocks = _emitted(emit, reading.rows, rows, tensors, working)
-    return [emit.cast(emit.op("Transpose", block), working, dtype) for block in blocks]
+        reading.translate(circuit.reachable(node for nodes, _ in outputs for node in nodes))
+        rows = _spread(
+            reading.rows, [[reading.read[n] for n in nodes] for nodes, _ in outputs], tensors
+        )
+        blocks = Blocks(emit, reading.rows, working).compute(rows, tensors.widths)
+    return [
+        emit.cast(emit.op("Transpose", block), working, dtype)
+        for block, (_, dtype) in zip(blocks, outputs)
+    ]
 
 
 def lower_fuzzy(
     emit: Emitter,
     circuit: Circuit,
-    nodes: Sequence[Node],
+    truths: Sequence[Node],
     tensors: Tensors,
     scales: Mapping[Node, float],
-    parameters: str = "",
+    numbers: str = "",
 ) -> str:
-    """Give the truths as a float32 tensor of shape [batch, nodes].
+    """Give the truths as a float32 tensor of shape [truths, batch]. Numbers may be given instead.
 
-    `parameters` names a tensor of shape [n, 1] that holds the trainable numbers.
+    `numbers` names a column that holds the trainable numbers. Without it they are as written.
     """
     with room_to_compile():
-        reading = Fuzzy(circuit, Rows(), scales)
-        reading.translate(reading.needs(nodes))
-        rows = [reading.read[node] for node in nodes]
-        (block,) = _emitted(emit, reading.rows, [rows], tensors, "float32", parameters)
-    if all(map(circuit.is_truth, nodes)):
-        block = emit.clip(block, 0, 1, "float32")
-    return emit.op("Transpose", block)
+        reading = Fuzzy(circuit, Rows(), scales, is_trained=bool(numbers))
+        reading.translate(reading.needs(truths))
+        rows = _spread(reading.rows, [[reading.read[node] for node in truths]], tensors)
+        (block,) = Blocks(emit, reading.rows, "float32").compute(rows, tensors.widths, numbers)
+    return emit.clip(block, 0, 1, "float32") if circuit.is_truth(truths[0]) else block
 
 
-def _emitted(
-    emit: Emitter,
-    rows: Rows,
-    outputs: list[list[Node]],
-    tensors: Tensors,
-    dtype: str,
-    parameters: str = "",
-) -> list[str]:
+def _spread(rows: Rows, outputs: list[list[Node]], tensors: Tensors) -> list[list[Node]]:
+    """Make every output as wide as the batch, by adding a row of zeros to those that are not."""
     roots = [node for output in outputs for node in output]
-    if not all(map(rows.varies, roots)):
-        flag = _any_flag(rows, roots, tensors.anchor)
-        outputs = [
-            [
-                node if rows.varies(node) else rows.total([rows.affine(flag, 0, 0), node])
-                for node in output
-            ]
-            for output in outputs
-        ]
-    return Blocks(emit, rows, dtype).compute(outputs, tensors.widths, parameters)
-
-
-def _any_flag(rows: Rows, roots: list[Node], anchor: Column) -> Node:
-    """Find a row of zeros and ones. Times zero, it spreads a constant over the batch."""
+    if all(map(rows.varies, roots)):
+        return outputs
     needed = rows.reachable(roots)
-    for node in needed:
-        if rows.ops[node] in TESTS and rows.varies(node):
-            return node
-    columns = [node for node in needed if rows.ops[node] == "column"]
-    column = columns[0] if columns else rows.node("column", (), anchor)
-    return rows.apply("less", column, rows.constant(-math.inf))
+    flags = [node for node in needed if rows.ops[node] in TESTS and rows.varies(node)]
+    if not flags:
+        # Zero times a feature would be NaN where the feature is infinite.
+        columns = [node for node in needed if rows.ops[node] == "column"]
+        column = columns[0] if columns else rows.node("column", (), tensors.anchor)
+        flags = [rows.apply("less", column, rows.constant(-math.inf))]
+    zeros = rows.affine(flags[0], 0, 0)
+    return [[n if rows.varies(n) else rows.total([zeros, n]) for n in nodes] for nodes in outputs]

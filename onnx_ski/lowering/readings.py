@@ -172,9 +172,11 @@ class Fuzzy(Reading):
         "differ": (0.0, 1),
     }
 
-    def __init__(self, circuit: Circuit, rows: Rows, scales: Mapping[Node, float]) -> None:
+    def __init__(
+        self, circuit: Circuit, rows: Rows, scales: Mapping[Node, float], is_trained: bool
+    ) -> None:
         super().__init__(circuit, rows)
-        self.scales = scales
+        self.scales, self.is_trained = scales, is_trained
         self.crisp = Crisp(circuit, rows)
 
     def needs(self, roots: Iterable[Node]) -> list[Node]:
@@ -189,7 +191,8 @@ class Fuzzy(Reading):
         return sorted(seen)
 
     def read_parameter(self, node: Node, written: Node) -> Node:
-        return self.rows.node("parameter", (), self.circuit.data[node])
+        index = self.circuit.data[node]
+        return self.rows.node("parameter", (), index) if self.is_trained else written
 
     def read_count(self, node: Node, truth: Node) -> Node:
         return self.rows.apply("clip", truth)

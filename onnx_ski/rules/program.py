@@ -54,6 +54,11 @@ class Program:
         """Whether the heads are values or bounds. This matters only where no model can tell."""
         return self.declarations.classes is None and any(map(_gives_value, self.rules))
 
+    def require_rules(self) -> None:
+        if not self.rules:
+            name = self.source.name
+            raise RuleError(f"{name} has no rule. Write one, as in  class(a) :- X > 1.")
+
     def undefined(self, call: Compound) -> RuleError:
         """Explain a call that no clause answers."""
         arities = [arity for name, arity in self.predicates if name == call.name]
@@ -79,8 +84,6 @@ def read_program(source: Source) -> Program:
     outer = _outer_relation(source, predicates, calls)
     _refuse_recursion(source, predicates, calls, outer)
     rules = [c for c in clauses if c.predicate == outer or c.head.name in GUARANTEES]
-    if not rules:
-        raise RuleError(f"{source.name} has no rule. Write one, as in  class(a) :- X > 1.")
     used = _reached({clause.predicate for clause in rules}, calls)
     for clause in clauses:
         if clause.weight is not None and clause.predicate != outer:

@@ -1,0 +1,90 @@
+"""What a host offers to rules: its inputs, its encoded text and its hidden tensors."""
+
+from collections.abc import Collection
+from math import prod
+
+from onnx import NodeProto
+
+from onnx_ski.errors import ModelError, suggestion
+from onnx_ski.rules.features import TEXT, Column, Feature, Input
+from onnx_ski.rules.layout import Interface
+from onnx_ski.surgery.graph import Graph, attribute
+from onnx_ski.surgery.shapes import layout_of
+
+
+def interface(graph: Graph, scores: str, without: Collection[str] = ()) -> Interface:
+    inputs = []
+    for given in graph.inputs:
+        layout = layout_of(given)
+        if layout is None or layout.shape == ():
+            raise ModelError(
+                f"the input '{given.name}' is not a tensor with a row for each example."
+            )
+        if given.name not in without:
+            shape = (None,) if layout.shape is None else layout.shape[1:]
+            inputs.append(Input(given.name, layout.dtype, shape))
+
+    def locate(name: str, position: int) -> Column:
+        layout = graph.layout(name)
+        if name not in graph.live or layout is None:
+            raise LookupError(
+                f"the model has no tensor '{name}'", suggestion(name, sorted(graph.live))
+            )
+        if name == scores or graph.maker.get(name) in graph.downstream([scores]):
+            raise LookupError(
+                f"'{name}' is what these rules change", "Read an earlier tensor, or another head."
+            )
+        if layout.dtype == TEXT:
+            raise LookupError(f"'{name}' holds text", "Read a tensor of numbers.")
+        sizes = layout.shape[1:] if layout.shape else (None,)
+        if None not in sizes and position >= (width := prod(size or 0 for size in sizes)):
+            raise LookupError(
+                f"'{name}' has no column {position}", f"Its columns are 0 to {width - 1}."
+            )
+        return Column(name, position, layout.dtype)
+
+    return Interface(tuple(inputs), _encoders(graph, inputs), locate)
+
+
+def fixed_batch(graph: Graph) -> int | None:
+    """Give the batch size that the model's inputs insist on, if any."""
+    shapes = [layout.shape for layout in map(layout_of, graph.inputs) if layout and layout.shape]
+    return next((shape[0] for shape in shapes if shape[0]), None)
+
+
+def _encoders(graph: Graph, inputs: list[Input]) -> dict[Column, Feature]:
+    """Follow each text column to the node that turns it into numbers.
+
+    Rules read that node's output, so a patch compares no strings of its own.
+    """
+    carried = {given.name: given.columns() for given in inputs if given.dtype == TEXT}
+    encoders = {}
+    for node in graph.nodes if carried else ():
+        if not node.input or node.input[0] not in carried:
+            continue
+        columns, output = carried[node.input[0]], node.output[0]
+        picked = graph.value(node.input[1]) if len(node.input) > 1 else None
+        if node.op_type in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+            carried[output] = columns
+        elif node.op_type == "Concat" and all(name in carried for name in node.input):
+            carried[output] = [column for name in node.input for column in carried[name]]
+        elif node.op_type in ("Gather", "ArrayFeatureExtractor") and picked is not None:
+            carried[output] = [columns[index] for index in picked.ravel()]
+        else:
+            encoded = [(column, _encoded(node, place)) for place, column in enumerate(columns)]
+            encoders |= {column: feature for column, feature in encoded if feature}
+    return encoders
+
+
+def _encoded(node: NodeProto, place: int) -> Feature | None:
+    output = node.output[0]
+    if node.op_type == "OneHotEncoder":
+        values = tuple(attribute(node, "cats_strings", ()))
+        reads = [Column(output, place * len(values) + k, "float32") for k in range(len(values))]
+        return Feature(reads=tuple(reads), encoding="one_hot", values=values)
+    for name, dtype in (("values_int64s", "int64"), ("values_floats", "float32")):
+        if node.op_type == "LabelEncoder" and (codes := attribute(node, name)):
+            values = tuple(attribute(node, "keys_strings", ()))
+            column = Column(output, place, dtype)
+            return Feature(reads=(column,), encoding="coded", values=values, codes=tuple(codes))
+    return None
