@@ -1,0 +1,1 @@
+"""Sessions, devices, batches and data files."""

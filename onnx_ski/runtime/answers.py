@@ -1,0 +1,79 @@
+"""Runs a model's head and reads what it decided."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onnx_ski.lowering.emitter import Array
+from onnx_ski.runtime.runner import Feeds, Runner, row_count
+from onnx_ski.runtime.sessions import Device
+from onnx_ski.surgery.graph import Graph
+from onnx_ski.surgery.head import Task
+from onnx_ski.surgery.model import Model
+from onnx_ski.surgery.patch import Patch
+
+NO_ANSWER = -1
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -logits))  # type: ignore[no-any-return]
+
+
+def softmax(logits: Array) -> Array:
+    finite = np.clip(logits, np.finfo(logits.dtype).min / 2, np.finfo(logits.dtype).max / 2)
+    powers = np.exp(finite - finite.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A head's result, a row for each example."""
+
+    task: Task
+    result: Array
+    activation: str | None
+
+    @cached_property
+    def values(self) -> Array:
+        """A probability for each class or label, or a regression's values."""
+        result = self.result.astype(np.result_type(self.result, np.float32), copy=False)
+        if self.task == "regression":
+            return result
+        if self.activation == "LogSoftmax":
+            result = np.exp(result)
+        elif self.activation is None:
+            is_single = self.task == "multiclass" or (self.task, result.shape[1]) == ("binary", 2)
+            with np.errstate(invalid="ignore"):
+                result = softmax(result) if is_single else sigmoid(result)
+        return (
+            np.hstack([1 - result, result])
+            if (self.task, result.shape[1]) == ("binary", 1)
+            else result
+        )
+
+    @cached_property
+    def decisions(self) -> Array:
+        """A class index (NO_ANSWER where the scores are NaN), a row of labels, or the values."""
+        if self.task == "regression":
+            return self.values
+        if self.task == "multilabel":
+            return self.values > 0.5
+        scores = self.result if self.result.shape[1] > 1 else self.values
+        best = scores.argmax(axis=1)
+        return np.where(np.isnan(scores[np.arange(len(best)), best]), NO_ANSWER, best)
+
+
+class Predictor:
+    """Runs `model`, which is the patch's host or was built from it, so both name the head alike."""
+
+    def __init__(self, patch: Patch, model: Model, device: Device = "cpu") -> None:
+        self._name = patch.head.result
+        self._task = patch.known_task or "regression"
+        # The truths of a compiled model are final as they stand.
+        self._activation = "Sigmoid" if patch.choices.logic else patch.head.activation
+        self.runner = Runner(Graph(model).cut([self._name]), device)
+
+    def answer(self, feeds: Feeds) -> Answers:
+        result = self.runner.run(feeds)[self._name].reshape(row_count(feeds), -1)
+        return Answers(self._task, result, self._activation)

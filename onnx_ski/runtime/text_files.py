@@ -1,0 +1,180 @@
+"""Delimited text. Arrow splits the rows strictly, and this file only finds where they start."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from onnx_ski.errors import DataError, counted
+from onnx_ski.rules.features import Names
+from onnx_ski.runtime.table import Chunk, DataOptions, Table
+
+# A comma comes last, because it may also be a decimal mark.
+_DELIMITERS = "\t;|,"
+_TOP_ROWS = 100
+_BLOCK_BYTES = 2**20
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
+
+
+class Expected(NamedTuple):
+    """What the model lets us know of a file before reading it."""
+
+    names: Sequence[str]
+    least_columns: int
+    has_numbers: bool
+
+
+class _Start(NamedTuple):
+    delimiter: str
+    # The rows before the data, and the cells of the header or of the first row of data.
+    skipped: int
+    cells: list[str]
+    is_header: bool
+
+
+def open_text(path: Path, expected: Expected, options: DataOptions) -> Table:
+    try:
+        with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig", newline="") as file:
+            lines = list(islice(file, _TOP_ROWS))
+        splits = {mark: list(csv.reader(lines, delimiter=mark)) for mark in _DELIMITERS}
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise DataError(f"{path} is not a table in UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    rows = {
+        mark: [[cell.strip() for cell in row] for row in split] for mark, split in splits.items()
+    }
+    if not any(map(any, rows[","])):
+        raise DataError(f"{path} is empty.")
+    start = None if options.header is False or options.columns else _named_header(rows, expected)
+    start = start or _first_full_row(path, rows, expected, options)
+    header = start.cells if start.is_header else None
+    block = max(_BLOCK_BYTES, 256 * max(map(len, lines)))
+    return Table(
+        str(path),
+        len(start.cells),
+        header,
+        lambda: _chunks(path, start, block),
+        delimiter=start.delimiter,
+    )
+
+
+def _numbers_in(cells: list[str]) -> int:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+
+
+def _named_header(rows: dict[str, list[list[str]]], expected: Expected) -> _Start | None:
+    """Find the first row that has the features' names, or else the most of them."""
+    best, most = None, 0
+    for delimiter, split in rows.items():
+        for number, cells in enumerate(split if expected.names else ()):
+            header = Names(cells)
+            found = sum(header.find(name) is not None for name in expected.names)
+            if found > most:
+                best, most = _Start(delimiter, number + 1, cells, True), found
+            # Whatever is above the header is skipped, so the search ends where data begin.
+            is_data = _numbers_in(cells) >= max(2, expected.least_columns - 1)
+            if found == len(expected.names) or is_data:
+                break
+    return best if best and len(best.cells) >= min(2, expected.least_columns) else None
+
+
+def _first_full_row(
+    path: Path, rows: dict[str, list[list[str]]], expected: Expected, options: DataOptions
+) -> _Start:
+    needed = len(options.columns or ()) or expected.least_columns
+    widths = {mark: len(next(filter(any, reversed(split)), [])) for mark, split in rows.items()}
+    fitting = [mark for mark, width in widths.items() if width >= max(2, needed)]
+    delimiter = fitting[0] if fitting else max(reversed(widths), key=widths.__getitem__)
+    filled = [(number, cells) for number, cells in enumerate(rows[delimiter]) if any(cells)]
+    for number, cells in filled:
+        is_full = sum(map(bool, cells)) >= max(
+            min(needed, widths[delimiter]), min(2, widths[delimiter])
+        )
+        is_text = not _numbers_in(cells)
+        if is_full and (
+            options.header
+            or (is_text and expected.has_numbers and options.header is None and not options.columns)
+        ):
+            return _Start(delimiter, number + 1, cells, True)
+        if is_full or not is_text:
+            break
+    number, cells = filled[0]
+    counts_up = len(cells) > 2 and cells[:-1] == [str(index) for index in range(len(cells) - 1)]
+    if counts_up and options.header is None:
+        raise DataError(
+            f"{path}, row {number + 1}: 0, 1, 2, … could be a header or data. "
+            "Give --header or --no-header."
+        )
+    return _Start(delimiter, number, cells, False)
+
+
+def _chunks(path: Path, start: _Start, block: int) -> Iterator[Chunk]:
+    names = [str(index) for index in range(len(start.cells))]
+    blank: list[int] = []
+    ragged: list[Any] = []
+
+    def on_wrong_width(row: Any) -> str:
+        if row.text.strip(f" \t\r{start.delimiter}\x1a"):
+            ragged.append(row)
+            return "error"
+        blank.append(row.number)
+        return "skip"
+
+    done = start.skipped
+    try:
+        reader = arrow_csv.open_csv(
+            pa.input_stream(path),
+            # Arrow knows a bad row's number only when it reads with one thread.
+            arrow_csv.ReadOptions(
+                use_threads=False,
+                block_size=block,
+                column_names=names,
+                skip_rows_after_names=start.skipped,
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=start.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_wrong_width,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        for batch in filter(len, reader):
+            numbers = np.arange(done + 1, done + 1 + len(batch) + len(blank))
+            numbers = (np.setdiff1d(numbers, blank) if blank else numbers)[: len(batch)]
+            done = int(numbers[-1])
+            blank[:] = [number for number in blank if number > done]
+            if (filled := _filled_rows(batch)) is not None:
+                batch, numbers = batch.filter(filled), numbers[filled]
+            if len(batch):
+                yield Chunk(numbers, batch.columns, {})
+    except pa.ArrowInvalid as error:
+        if ragged:
+            row = ragged[0]
+            raise DataError(
+                f"{path}, row {row.number}: {counted(row.actual_columns, 'cell')} where "
+                f"{row.expected_columns} are expected: {row.text[:80]}"
+            ) from None
+        cause = (
+            "is not UTF-8 text. Save it as 'CSV UTF-8'"
+            if "UTF8" in str(error)
+            else f"cannot be read: {error}"
+        )
+        raise DataError(f"{path} {cause}.") from error
+
+
+def _filled_rows(batch: Any) -> Any:
+    """Mask the rows in which some cell has text, or give None if all do."""
+    filled = np.zeros(len(batch), bool)
+    for column in batch.columns:
+        filled |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() > 0
+        if filled.all():
+            return None
+    return filled
