@@ -1,0 +1,79 @@
+"""A model as an ordinary torch module, and that module's weights back in the same graph."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnx_ski.errors import TrainingError, listing
+from onnx_ski.surgery.build import Opened
+from onnx_ski.surgery.graft import parameter_names
+from onnx_ski.surgery.graph import Graph
+from onnx_ski.surgery.inputs import fixed_batch
+from onnx_ski.surgery.model import Model
+from onnx_ski.surgery.record import write_record
+from onnx_ski.training.engine import require_torch
+from onnx_ski.training.weights import host_weights
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _trainable(opened: Opened) -> tuple[list[str], list[str]]:
+    """List the host's weights and the patch's. Guards, and what they read, are never among them."""
+    record, host = opened.record, Graph(opened.require_host())
+    read = list(opened.patch().program.declarations.tensors.values()) if record else []
+    needed = {
+        name for index in host.upstream(tensor for tensor, _ in read) for name in host.reads[index]
+    }
+    own = [name for name in host_weights(host, set(range(len(host.nodes)))) if name not in needed]
+    added = parameter_names(record.undo.prefix) if record and record.undo else []
+    stored = Graph(opened.model).stored
+    return own, [name for name in added if name in stored]
+
+
+def as_module(opened: Opened) -> "torch.nn.Module":
+    require_torch("to_torch needs torch")
+    from onnx_ski.training.interpreter import GraphModule, unsupported
+
+    graph = Graph(opened.model)
+    outputs = graph.outputs
+    if any(
+        (graph.layout(name) or ("",))[0] not in ("float16", "float32", "float64")
+        for name in outputs
+    ):
+        # Labels and ZipMap have no gradient, so the module ends at the probabilities.
+        outputs = [opened.patch().head.result]
+    cut = graph.cut(outputs).whole()
+    del cut.graph.input[:]
+    cut.graph.input.extend(graph.inputs)
+    if unknown := unsupported(cut):
+        raise TrainingError(f"the torch engine cannot run {listing(unknown)}.")
+    present = Graph(Model(cut)).stored
+    names = [name for part in _trainable(opened) for name in part if name in present]
+    return GraphModule(cut, names, fixed_batch(graph))
+
+
+def with_module_weights(opened: Opened, module: "torch.nn.Module") -> Model:
+    graph, (own, added) = Graph(opened.model), _trainable(opened)
+    # DistributedDataParallel and torch.compile wrap a module, and put a prefix on its names.
+    inner = next((part for part in module.modules() if type(part).__name__ == "GraphModule"), None)
+    if inner is None:
+        raise TrainingError("this module did not come from to_torch.")
+    weights = {
+        name: value.detach().cpu().double().numpy() for name, value in inner.named_parameters()
+    }
+    for name, value in weights.items():
+        if name not in {*own, *added} or value.shape != tuple(graph.stored[name].dims):
+            raise TrainingError(f"the module's '{name}' is not a weight of {opened.model.name}.")
+        if not np.isfinite(value).all():
+            raise TrainingError(f"the module's '{name}' is not finite. Did training diverge?")
+    changed = {
+        n: v
+        for n, v in weights.items()
+        if not np.array_equal(v, graph.model.array(graph.stored[n]))
+    }
+    model = opened.model.with_weights(changed)
+    if opened.record and not changed.keys().isdisjoint(own):
+        write_record(model.proto, replace(opened.record, host_trained=True))
+    return model

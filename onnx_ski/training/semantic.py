@@ -1,0 +1,102 @@
+"""A loss on the probability that a model gives to classes which the rules contradict.
+
+Rows are grouped by their pattern: which classes' rules hold. The rules allow the most specific
+classes that hold or, where none does, the classes that have no rule. Labelled rows have the last
+word: a class that they show under a pattern is never contradicted there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_ski.lowering.emitter import Array
+from onnx_ski.training.loop import Draw
+from onnx_ski.training.losses import Feeding, Loss, cross_entropy, row_sums
+from onnx_ski.training.readout import specificity
+
+# Rules this right on the labelled rows are trusted in patterns that those rows hardly show.
+_TRUSTED = 0.99
+_ENOUGH_ROWS = 30
+# Labels that are rarer than this under a pattern are taken as noise.
+_NOISE = 0.01
+_LONGEST_EPOCH = 400_000
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    pattern: Array
+    allowed: Array
+
+    @property
+    def constrained(self) -> Array:
+        return ~self.allowed.all(axis=1)
+
+    @property
+    def is_constraining(self) -> bool:
+        return bool(self.constrained.any())
+
+
+def weigh_rules(holds: Array, is_covered: Array, labels: Array) -> Verdicts:
+    """Decide which classes each row may have. The labelled rows come first."""
+    packed = np.ascontiguousarray(np.packbits(holds, axis=1))
+    _, first, pattern = np.unique(
+        packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
+    )
+    patterns = holds[first]
+    ranks = patterns * (1 + specificity(holds))
+    said = np.where(
+        patterns.any(axis=1, keepdims=True), ranks == ranks.max(axis=1, keepdims=True), ~is_covered
+    )
+    said |= ~said.any(axis=1, keepdims=True)
+    seen = np.zeros(patterns.shape)
+    np.add.at(seen, (pattern[: len(labels)], labels), 1)
+    support = seen.sum(axis=1, keepdims=True)
+    speaking = ~said.all(axis=1)
+    is_trusted = (seen * said)[speaking].sum() >= _TRUSTED * max(support[speaking].sum(), 1)
+    # Where the rules are mostly wrong, the classes that the labels happen to lack prove little.
+    is_borne_out = (support >= _ENOUGH_ROWS) & (
+        (seen * said).sum(axis=1, keepdims=True) > support / 2
+    )
+    allowed = said | (seen > _NOISE * support) | ~(is_trusted | is_borne_out)
+    return Verdicts(pattern, allowed[pattern])
+
+
+def semantic_loss(allowed: Array, targets: Array) -> Loss:
+    """Cross-entropy where there is a label, less the logarithm of the probability that is allowed."""
+
+    def loss(into: Feeding, logits: str) -> str:
+        emit = into.emit
+        masked = emit.op("Add", logits, into.feed(np.where(allowed, 0, -1e4)))
+        # Masking raises each allowed class's log-probability by the same amount, which is the loss.
+        rise = emit.op("Sub", *[emit.op("LogSoftmax", x, axis=1) for x in (masked, logits)])
+        shares = into.feed(allowed / allowed.sum(axis=1, keepdims=True))
+        return emit.op(
+            "Add",
+            cross_entropy(targets)(into, logits),
+            row_sums(emit, emit.op("Mul", rise, shares)),
+        )
+
+    return loss
+
+
+def rare_first(
+    verdicts: Verdicts, labelled: int, fitted: Array, held: Array, seed: int
+) -> tuple[Draw, Array]:
+    """Add draws of constrained rows to each epoch, a pattern as often as the root of its count.
+
+    Gives the epochs' draw, and the held-back rows with some of the unlabelled ones among them.
+    """
+    extra = labelled + np.flatnonzero(verdicts.constrained[labelled:])
+    extra = np.random.default_rng(seed).permutation(extra)
+    spared = min(len(extra) // 10, 10_000)
+    pool = np.concatenate([fitted[verdicts.constrained[fitted]], extra[spared:]])
+    weights = np.bincount(verdicts.pattern[pool])[verdicts.pattern[pool]] ** -0.5
+    # Rows where the rules leave a choice teach little, and must not crowd out the labels.
+    decided = int((verdicts.allowed[pool].sum(axis=1) == 1).sum())
+    size = min(len(pool), max(decided, len(fitted)), _LONGEST_EPOCH)
+
+    def draw(random: np.random.Generator) -> Array:
+        drawn = random.choice(pool, size, p=weights / weights.sum()) if size else pool
+        return random.permutation(np.concatenate([fitted, drawn]))
+
+    return draw, np.concatenate([held, extra[:spared]])
