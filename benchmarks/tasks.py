@@ -42,7 +42,9 @@ def splice(folder: Path) -> Task:
     rows = _cells(folder / "splice.data")
     x = [[b in meanings.get(letter, letter) for letter in row[2] for b in "ACGT"] for row in rows]
     y = [["EI", "IE", "N"].index(row[0]) for row in rows]
-    return Task(np.array(x, np.float32), np.array(y), (RULES / "splice.pl").read_text(), (64, 32), 0.2)
+    return Task(
+        np.array(x, np.float32), np.array(y), (RULES / "splice.pl").read_text(), (64, 32), 0.2
+    )
 
 
 @cache
@@ -110,18 +112,26 @@ def shuffled_rules(rules: str, seed: int) -> str:
     random = np.random.default_rng(seed)
     lines = rules.splitlines()
     declared = "\n".join(line for line in lines if line.startswith(":-") or line.endswith("])."))
-    body = "\n".join(line for line in lines if line not in declared.splitlines() and line[:1] != "%")
+    body = "\n".join(
+        line for line in lines if line not in declared.splitlines() and line[:1] != "%"
+    )
     categories = set(re.findall(r"one_hot\((\w+)", declared))
     if "run(" in declared:
         names = [f"X_{n}" for n in range(1, 31)] + [f"X{n}" for n in range(1, 31)]
     else:
-        names = [n for n in re.search(r"features\(\[(.*?)\]", declared)[1].split(", ") if n not in categories]
+        names = [
+            n
+            for n in re.search(r"features\(\[(.*?)\]", declared)[1].split(", ")
+            if n not in categories
+        ]
     swap = dict(zip(names, random.permutation(names)))
     classes = re.findall(r"\w+", re.search(r"classes\(\[(.*?)\]", declared, re.S)[1])
     shift = int(random.integers(1, len(classes)))
     moved = dict(zip(classes, classes[shift:] + classes[:shift]))
     body = re.sub(r"\b[A-Z]\w*", lambda found: swap.get(found[0], found[0]), body)
-    return declared + "\n" + re.sub(r"class\((\w+)\)", lambda found: f"class({moved[found[1]]})", body)
+    return (
+        declared + "\n" + re.sub(r"class\((\w+)\)", lambda found: f"class({moved[found[1]]})", body)
+    )
 
 
 def network(layers: list[tuple[np.ndarray, np.ndarray]], scaler: tuple | None = None) -> ModelProto:
@@ -129,12 +139,17 @@ def network(layers: list[tuple[np.ndarray, np.ndarray]], scaler: tuple | None = 
     nodes, weights, x = [], {}, "input"
     if scaler:
         weights = {"mean": scaler[0], "deviation": scaler[1]}
-        nodes = [helper.make_node("Sub", [x, "mean"], ["centred"]), helper.make_node("Div", ["centred", "deviation"], ["scaled"])]
+        nodes = [
+            helper.make_node("Sub", [x, "mean"], ["centred"]),
+            helper.make_node("Div", ["centred", "deviation"], ["scaled"]),
+        ]
         x = "scaled"
     for number, (weight, bias) in enumerate(layers, 1):
         weights |= {f"fc{number}.weight": weight, f"fc{number}.bias": bias}
         out = "logits" if number == len(layers) else f"linear{number}"
-        nodes.append(helper.make_node("Gemm", [x, f"fc{number}.weight", f"fc{number}.bias"], [out], transB=1))
+        nodes.append(
+            helper.make_node("Gemm", [x, f"fc{number}.weight", f"fc{number}.bias"], [out], transB=1)
+        )
         if out != "logits":
             x = f"relu{number}"
             nodes.append(helper.make_node("Relu", [out], [x]))
@@ -143,7 +158,10 @@ def network(layers: list[tuple[np.ndarray, np.ndarray]], scaler: tuple | None = 
         "host",
         [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["N", layers[0][0].shape[1]])],
         [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["N", len(layers[-1][1])])],
-        [numpy_helper.from_array(np.asarray(value, np.float32), name) for name, value in weights.items()],
+        [
+            numpy_helper.from_array(np.asarray(value, np.float32), name)
+            for name, value in weights.items()
+        ],
     )
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
@@ -152,7 +170,9 @@ def untrained(sizes: tuple[int, ...], seed: int) -> ModelProto:
     """Glorot's initialisation, which the papers' Keras networks have."""
     random = np.random.default_rng(seed)
     shapes = [(units, width) for width, units in itertools.pairwise(sizes)]
-    return network([(random.uniform(-1, 1, s) * (6 / sum(s)) ** 0.5, np.zeros(s[0])) for s in shapes])
+    return network(
+        [(random.uniform(-1, 1, s) * (6 / sum(s)) ** 0.5, np.zeros(s[0])) for s in shapes]
+    )
 
 
 def trained(task: Task, rows: np.ndarray, seed: int, epochs: int, batch: int = 32) -> ModelProto:
@@ -164,7 +184,10 @@ def trained(task: Task, rows: np.ndarray, seed: int, epochs: int, batch: int = 3
     x, y, scaler = task.x[rows], torch.tensor(task.y[rows]), None
     if x.max() > 100:
         is_number = x.max(axis=0) > 1
-        scaler = x.mean(axis=0) * is_number, np.where(is_number, x.std(axis=0), 1).astype(np.float32)
+        scaler = (
+            x.mean(axis=0) * is_number,
+            np.where(is_number, x.std(axis=0), 1).astype(np.float32),
+        )
     x = torch.tensor((x - scaler[0]) / scaler[1] if scaler else x)
     dense = [torch.nn.Linear(*pair) for pair in itertools.pairwise(task.sizes)]
     between = [torch.nn.ReLU(), torch.nn.Dropout(task.dropout)]
@@ -175,7 +198,9 @@ def trained(task: Task, rows: np.ndarray, seed: int, epochs: int, batch: int = 3
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(model(x[picked]), y[picked]).backward()
             optimiser.step()
-    return network([(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in dense], scaler)
+    return network(
+        [(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in dense], scaler
+    )
 
 
 def scores(model: ModelProto, x: np.ndarray) -> np.ndarray:
@@ -183,9 +208,13 @@ def scores(model: ModelProto, x: np.ndarray) -> np.ndarray:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
     name = session.get_inputs()[0].name
-    return np.concatenate([session.run(None, {name: x[at : at + 2048]})[0] for at in range(0, len(x), 2048)])
+    return np.concatenate(
+        [session.run(None, {name: x[at : at + 2048]})[0] for at in range(0, len(x), 2048)]
+    )
 
 
 def accuracy(model: ModelProto, x: np.ndarray, y: np.ndarray) -> float:

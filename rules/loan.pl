@@ -1,4 +1,4 @@
-% A lending policy for models/loan.onnx, which saw too few minors and sanctions to learn them.
+% A lending policy for models/loan.onnx, which saw no minor and no sanctioned applicant.
 
 :- features([Age, Income, Debt, Sanctioned]).
 :- classes([deny, approve]).

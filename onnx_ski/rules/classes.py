@@ -47,6 +47,14 @@ class Classes:
     def names(self) -> tuple[str, ...]:
         return self.declared or self.own or tuple(map(str, range(self.count)))
 
+    @property
+    def is_worded(self) -> bool:
+        """Whether the classes have names, and not just numbers for which a name may stand."""
+        return bool(self.declared) or not all(map(_is_number, self.own or ()))
+
+    def by_name(self, labels: Collection[str]) -> dict[str, int]:
+        return _placed(labels, self.names)
+
     def indices(self, labels: Collection[str]) -> dict[str, int]:
         """Place the labels, leaving out any that mean no class.
 

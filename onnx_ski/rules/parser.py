@@ -1,6 +1,7 @@
 """Text → clauses and declarations, with every spelling of an operator made one."""
 
 import re
+from collections import deque
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -188,23 +189,22 @@ def parse(source: Source) -> Parsed:
 
 
 def _explained(source: Source, error: UnexpectedInput) -> RuleError:
-    text, offset = source.text, error.pos_in_stream or 0
-    token = error.token if isinstance(error, UnexpectedToken) else None
-    at_end = token is not None and token.type == "$END"
-    if not at_end:
-        for pattern, message, hint in _SLIPS:
-            if re.compile(pattern).match(text, offset):
-                return source.error(offset, message, hint)
-    if token is None or not isinstance(error, UnexpectedToken):
+    text = source.text
+    at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+    offset = len(text) if at_end else error.pos_in_stream or 0
+    previous = deque(_parser().lex(text[:offset]), maxlen=1)
+    start, gap = (previous[0].start_pos or 0, previous[0].end_pos or 0) if previous else (0, 0)
+    for pattern, message, hint in _SLIPS:
+        # The parser may have taken the first half of a slip for something else.
+        for place in (offset, start) if text[start:gap] in ("<", ">", ".") else (offset,):
+            if re.compile(pattern).match(text, place):
+                return source.error(place, message, hint)
+    if not isinstance(error, UnexpectedToken):
         return source.error(offset, f"unexpected character {text[offset]!r}")
     accepted = error.interactive_parser.accepts()
-    history = error.token_history or [None]
-    previous = token if at_end else history[-1]
-    gap = (previous.end_pos or 0) if previous else 0
     if "STOP" in accepted and (at_end or "\n" in text[gap:offset]):
         hint = "End each clause with a full stop, and put a comma between its goals."
         return source.error(gap, "missing full stop", hint)
-    found = "end of the file" if at_end else f"'{token}'"
     hint = ""
     if "CLOSE" in accepted or "CLOSE_LIST" in accepted:
         hint = f"Is a comma or a '{')' if 'CLOSE' in accepted else ']'}' missing?"
@@ -212,4 +212,6 @@ def _explained(source: Source, error: UnexpectedInput) -> RuleError:
         hint = "Is a comma or a full stop missing?"
     elif "NUMBER" in accepted:
         hint = "A name or a number belongs here."
-    return source.error(gap if at_end else offset, f"unexpected {found}", hint)
+    if at_end:
+        return source.error(gap, "unexpected end of the file", hint)
+    return source.error(offset, f"unexpected '{error.token}'", hint)

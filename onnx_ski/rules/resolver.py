@@ -212,6 +212,7 @@ class Resolver(Terms):
         if goal.name == "=":
             for target, given in ((left, right), (right, left)):
                 if self.is_free(target, bindings) and not self.is_free(given, bindings):
+                    self.refuse_dead_end(target)
                     return [self._assign(target, self.evaluate(given, bindings), bindings)]
         symbol = "=" if goal.name == "is" else goal.name
         sides = self.operand(left, bindings), self.operand(right, bindings)
@@ -220,7 +221,6 @@ class Resolver(Terms):
         return [Solution((self.values.compare(symbol, *sides, goal.args),), bindings)]
 
     def _assign(self, target: Term, value: Value, bindings: Bindings) -> Solution:
-        self.refuse_dead_end(target)
         name = target.name if isinstance(target, Variable) else "_"
         return Solution((), bindings if name == "_" else {**bindings, name: value})
 
@@ -252,6 +252,7 @@ class Resolver(Terms):
     def _member(self, goal: Compound, bindings: Bindings) -> list[Solution]:
         subject, items = goal.args[0], self._items(goal, bindings)
         if self.is_free(subject, bindings):
+            self.refuse_dead_end(subject)
             return [self._assign(subject, item, bindings) for item in items]
         value = self.evaluate(subject, bindings)
         tests = [self.values.unify(value, item, goal.args[1]) for item in items]

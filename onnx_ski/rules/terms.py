@@ -126,7 +126,12 @@ class Terms(ABC):
             return self.circuit.constant(term.value)
         self.spend(term)
         if term.name == LIST:
-            return tuple([self.evaluate(item, bindings) for item in term.args])
+            items = tuple([self.evaluate(item, bindings) for item in term.args])
+            if any(isinstance(item, tuple) for item in items):
+                raise self.source.error(
+                    term.start, "a list cannot hold a list", "Write a fact for each."
+                )
+            return items
         if not term.args:
             return term.name
         if term.name not in ARITHMETIC:

@@ -13,7 +13,7 @@ from onnx_ski.rules.features import Column, Schema
 from onnx_ski.rules.program import Program
 from onnx_ski.rules.resolver import Resolver
 from onnx_ski.rules.solutions import Solution
-from onnx_ski.rules.syntax import Clause, Compound, Term, constant, spelled
+from onnx_ski.rules.syntax import Clause, Compound, Term, Variable, constant, spelled
 from onnx_ski.rules.terms import is_declared_by
 
 Kind = Literal["learned", "weighted", "always", "never", "floor", "ceiling"]
@@ -63,17 +63,37 @@ class Theory:
         values = [rule.value for rule in rules if rule.value is not None]
         return self.columns(*[rule.holds for rule in rules], *values)
 
+    def bindings(self) -> dict[str, str]:
+        """Say which columns each feature that the rules read is, under the name that they use."""
+        read, names = set(self.read_by(self.rules)), {}
+        for predicate, features in self.binding.positions.items():
+            for clause in self.program.predicates[predicate][:1] if features else ():
+                names |= {
+                    f: t.name for f, t in zip(features, clause.head.args) if isinstance(t, Variable)
+                }
+        found: dict[str, list[Column]] = {}
+        for index, feature in enumerate(self.schema.features):
+            if read.intersection(feature.reads) or feature.run:
+                name = feature.run or feature.name or names.get(index, "_")
+                found.setdefault(name, []).extend(feature.columns or feature.reads)
+        return {name: _span(columns[0], columns[-1]) for name, columns in found.items()}
+
     def place(self, classes: Classes, rules: list[Rule]) -> dict[str, int]:
         """Find the output that each of the rules' classes means, or say which cannot be told."""
         found = classes.indices({rule.label for rule in self.rules if rule.label is not None})
         for rule in rules:
             if rule.label is not None and rule.label not in found:
                 start, source = rule.clause.head.args[-1].start, self.program.source
-                if classes.declared or (classes.own and not all(map(str.isdigit, classes.own))):
+                if classes.is_worded:
                     hint = suggestion(rule.label, classes.names)
                     raise source.error(start, f"unknown class '{rule.label}'", hint)
                 raise source.error(start, f"which output is '{rule.label}'?", NAME_THE_CLASSES)
         return found
+
+
+def _span(first: Column, last: Column) -> str:
+    end = "" if first == last else f":{last.position + 1}"
+    return f"{first.tensor}[{first.position}{end}]"
 
 
 def resolve(

@@ -1,5 +1,6 @@
 """Runs a model's head and reads what it decided."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -64,16 +65,40 @@ class Answers:
         return np.where(np.isnan(scores[np.arange(len(best)), best]), NO_ANSWER, best)
 
 
-class Predictor:
-    """Runs `model`, which is the patch's host or was built from it, so both name the head alike."""
+def spell(decision: Array, task: Task, names: Sequence[str]) -> str:
+    """Write one row's decision, or its label, for a reader."""
+    if task == "regression":
+        return ", ".join(f"{value:.7g}" for value in decision)
+    if task == "multilabel":
+        return ", ".join(name for name, is_on in zip(names, decision) if is_on) or "(none)"
+    return "" if decision == NO_ANSWER else names[int(decision)]
 
-    def __init__(self, patch: Patch, model: Model, device: Device = "cpu") -> None:
-        self._name = patch.head.result
+
+class Predictor:
+    """Runs `model`, which is the patch's host or was built from it, so both name the head alike.
+
+    `aliases` gives, for an input of this model, the name that it has in the feeds.
+    """
+
+    def __init__(
+        self,
+        patch: Patch,
+        model: Model,
+        device: Device = "cpu",
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        self.model, self._name, self._aliases = model, patch.head.result, aliases or {}
         self._task = patch.known_task or "regression"
         # The truths of a compiled model are final as they stand.
         self._activation = "Sigmoid" if patch.choices.logic else patch.head.activation
         self.runner = Runner(Graph(model).cut([self._name]), device)
 
+    def _own(self, feeds: Feeds) -> Feeds:
+        return {**feeds, **{name: feeds[alias] for name, alias in self._aliases.items()}}
+
     def answer(self, feeds: Feeds) -> Answers:
-        result = self.runner.run(feeds)[self._name].reshape(row_count(feeds), -1)
+        result = self.runner.run(self._own(feeds))[self._name].reshape(row_count(feeds), -1)
         return Answers(self._task, result, self._activation)
+
+    def seconds(self, feeds: Feeds) -> float:
+        return self.runner.seconds(self._own(feeds))

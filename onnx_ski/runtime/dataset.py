@@ -16,6 +16,7 @@ from onnx_ski.rules.features import TEXT, Feature, Input
 from onnx_ski.runtime import cells
 from onnx_ski.runtime.cells import BadCell
 from onnx_ski.runtime.matching import Matching, Wanted, expectation, match
+from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sources import Data, open_table
 from onnx_ski.runtime.table import Cells, Chunk, DataOptions
 from onnx_ski.surgery.patch import Patch
@@ -32,8 +33,12 @@ class Batch:
     # Each named feature as the file has it: numbers in raw units, or a category's cells.
     written: dict[str, Cells]
 
+    def part(self, rows: Array | slice) -> "Batch":
+        labels = None if self.labels is None else self.labels[rows]
+        return Batch(self.rows[rows], take(self.feeds, rows), labels, take(self.written, rows))
+
     def show(self, feature: str, position: int) -> str:
-        value = self.written[feature][position]
+        value = self.written[feature][int(position)]
         return f"{value:.7g}" if isinstance(value, np.floating) else str(value).strip()
 
 
@@ -57,14 +62,15 @@ class Dataset:
         self.has_labels = labels != "ignored" and bool(self.matching.targets)
         self._seen_labels: dict[str, int] = {}
 
-    def header_names(self) -> list[str | None] | None:
-        """Give the header's name for each of the host's features, if it has them all."""
-        header = self.matching.table.header or []
-        own = set(self.schema.own_features)
-        names = {w.features[0]: header[c] for c, w in self.matching.columns if header and header[c]}
-        if not own or not own <= names.keys():
-            return None
-        return [feature.name or names[feature] for feature in self.schema.own_features]
+    def label_texts(self) -> list[str]:
+        """List the different labels as the file spells them, before any class is known."""
+        found: dict[str, None] = {}
+        for chunk in self.matching.table.chunks() if self.has_labels else ():
+            with self._blaming(chunk, self.matching.targets[0]):
+                found.update(
+                    dict.fromkeys(cells.distinct(chunk.columns[self.matching.targets[0]])[0])
+                )
+        return list(found)
 
     def batches(self) -> Iterator[Batch]:
         matching, is_empty = self.matching, True

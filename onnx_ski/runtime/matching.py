@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx_ski.errors import DataError, counted, listing, suggestion
 from onnx_ski.rules.features import TEXT, Feature, Input, Names, Schema
-from onnx_ski.runtime.sources import LABELS, spread
+from onnx_ski.runtime.sources import LABELS, Data, open_table, spread
 from onnx_ski.runtime.table import DataOptions, Table
 from onnx_ski.runtime.text_files import Expected
 
@@ -60,6 +60,19 @@ def expectation(schema: Schema) -> Expected:
     names = list(dict.fromkeys(wanted.name for wanted in [*joined, *apart] if wanted.name))
     has_numbers = any(f.encoding == "number" and f.columns[0].dtype != TEXT for f in features)
     return Expected(names, len(joined), has_numbers)
+
+
+def feature_titles(
+    data: Data, options: DataOptions, labels: int, others: Sequence[str]
+) -> list[str]:
+    """List a header's names, less those of the labels and of `others`."""
+    table = open_table(data, Expected((), 2, has_numbers=True), options)
+    if not table.header or table.arrays:
+        return []
+    taken = _given_targets(table, options, None)
+    titled = [column for column, title in enumerate(table.header) if title and column not in taken]
+    titles = [table.header[c] for c in titled if Names(others).find(table.header[c]) is None]
+    return titles if taken else titles[:-labels]
 
 
 def match(

@@ -1,5 +1,6 @@
 """Runs a model on any number of rows, whatever batch size it was exported with."""
 
+import time
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -81,7 +82,7 @@ class Runner:
         feeds = {name: feeds[name] for name in self._inputs}
         if self._may_free and count > 8 * (self.fixed_batch or 0):
             self.try_free_batch(feeds)
-        step = self.fixed_batch or self._rows(feeds)
+        step = self.step(feeds)
         parts = [
             self._run(take(feeds, slice(start, start + step))) for start in range(0, count, step)
         ]
@@ -92,11 +93,19 @@ class Runner:
             for name, columns in zip(self.outputs, zip(*parts))
         }
 
-    def _rows(self, feeds: Feeds) -> int:
-        if self._is_heavy:
-            return _FEW_ROWS
+    def step(self, feeds: Feeds) -> int:
+        """How many of these rows are run at once."""
+        if self.fixed_batch or self._is_heavy:
+            return self.fixed_batch or _FEW_ROWS
         widest = max([self._widest, *(values[0].size for values in feeds.values())])
         return max(8, min(_MOST_ROWS, _NUMBERS // widest))
+
+    def seconds(self, feeds: Feeds) -> float:
+        """Time one call of the session itself."""
+        rows = np.arange(self.fixed_batch or row_count(feeds)) % row_count(feeds)
+        feeds, start = {name: feeds[name][rows] for name in self._inputs}, time.perf_counter()
+        self._session.run(self.outputs, feeds)
+        return time.perf_counter() - start
 
     def try_free_batch(self, feeds: Feeds) -> None:
         """Switch to large batches if they give what the fixed ones do."""

@@ -77,7 +77,7 @@ def _parquet(path: Path) -> Table:
 def _named_arrays(data: Data) -> list[tuple[str, Any]]:
     if isinstance(data, tuple) and len(data) == 2:
         return [*_named_arrays(data[0]), (LABELS, np.asarray(data[1]))]
-    if isinstance(data, Mapping) or hasattr(data, "iloc") and hasattr(data, "columns"):
+    if isinstance(data, Mapping) or (hasattr(data, "iloc") and hasattr(data, "columns")):
         if not all(isinstance(name, str) for name in data):
             return [("", np.asarray(data))]
         return [(name, np.asarray(values)) for name, values in data.items()]

@@ -53,7 +53,9 @@ class Head:
     def task(self, asked: Task | None, classes: int | None) -> Task | None:
         """Tell the task, or None where neither the head nor the classes can."""
         possible: list[Task] = (
-            ["binary", "regression"] if self.width == 1 else ["multiclass", "multilabel"]
+            ["binary", "regression"]
+            if self.width == 1
+            else ["multiclass", "multilabel", "regression"]
         )
         if self.activation == "Sigmoid":
             possible = ["binary"] if self.width == 1 else ["multilabel", "multiclass"]
@@ -66,7 +68,9 @@ class Head:
             raise ModelError(
                 f"--task {asked} does not fit '{self.outputs[0]}', which gives {gives}."
             )
-        return asked or (None if possible[-1] == "regression" and not classes else possible[0])
+        return asked or (
+            None if possible[:2] == ["binary", "regression"] and not classes else possible[0]
+        )
 
 
 def find_heads(graph: Graph, task: Task | None = None) -> list[Head]:

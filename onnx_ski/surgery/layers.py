@@ -173,10 +173,8 @@ class Layers:
 
     def _hidden_join(self, index: int) -> Join | None:
         graph, node = self.graph, self.graph.nodes[index]
-        if (
-            node.op_type not in _DENSE
-            or attribute(node, "activation")
-            and not self._can_widen(index)
+        if node.op_type not in _DENSE or (
+            attribute(node, "activation") and not self._can_widen(index)
         ):
             return None
         product, weights = node.output[0], graph.layout(node.input[1])

@@ -34,6 +34,17 @@ class Learned:
     # The trainable numbers inside the rules, as a column.
     numbers: Array = field(default_factory=lambda: np.zeros((0, 1), np.float32))
 
+    @property
+    def is_trained(self) -> bool:
+        return any(weights.any() for weights in self.weights.values())
+
+
+def class_names(program: Program, choices: Choices) -> tuple[str, ...] | None:
+    declared, given = program.declarations.classes, choices.classes
+    if declared and given and declared != given:
+        raise RuleError("--classes differs from the rules' classes. Give them in one place.")
+    return tuple(declared or given or ()) or None
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -50,16 +61,17 @@ class Patch:
         graph = Graph(self.graph.model.with_weights(host_weights)) if host_weights else self.graph
         trained = self.host_trained or bool(host_weights)
         patch = replace(self, graph=graph, learned=learned, host_trained=trained)
-        for name in self.__dict__.keys() & {"head", "schema", "theory", "offered", "joins"}:
-            patch.__dict__[name] = self.__dict__[name]
-        return patch
+        unchanged = self.__dict__.keys() & {"head", "schema", "theory", "offered", "joins"}
+        return patch.knowing(**{name: self.__dict__[name] for name in unchanged})
+
+    def knowing(self, **properties: object) -> "Patch":
+        """Fill in cached properties that have already been worked out."""
+        self.__dict__.update(properties)
+        return self
 
     @cached_property
     def _class_names(self) -> tuple[str, ...] | None:
-        declared, given = self.program.declarations.classes, self.choices.classes
-        if declared and given and declared != given:
-            raise RuleError("--classes differs from the rules' classes. Give them in one place.")
-        return tuple(declared or given or ()) or None
+        return class_names(self.program, self.choices)
 
     @cached_property
     def head(self) -> Head:
@@ -83,7 +95,7 @@ class Patch:
 
     @cached_property
     def classes(self) -> Classes:
-        if self.task == "regression":
+        if self.known_task in ("regression", None):
             return Classes(1)
         count = 2 if self.task == "binary" else self.head.width
         return Classes(count, self._class_names, self.head.labels)
@@ -98,6 +110,10 @@ class Patch:
 
     @cached_property
     def theory(self) -> Theory:
+        if self.program.rules and self.task == "regression" and self.head.width > 1:
+            raise ModelError(
+                f"rules speak of one value, and '{self.head.outputs[0]}' has {self.head.width}."
+            )
         return resolve(
             self.program,
             self.schema,
@@ -112,7 +128,7 @@ class Patch:
 
     @cached_property
     def offered(self) -> list[Truth]:
-        if self.choices.logic:
+        if self.choices.logic or not self.program.rules:
             return []
         return offered_truths(self.theory, "classes" if self.choices.paper else "goals")
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx_ski.errors import RuleError, counted
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.lowering.standalone import conclusions
-from onnx_ski.rules.theory import GUARANTEED
+from onnx_ski.rules.program import GUARANTEES
 from onnx_ski.runtime.dataset import Batch
 from onnx_ski.runtime.probes import crisp_probe, fuzzy_probe
 from onnx_ski.surgery.patch import Patch
@@ -25,11 +25,9 @@ log = logging.getLogger("onnx_ski")
 
 
 def refuse_unfit(patch: Patch) -> None:
-    for rule in patch.theory.of_kind(*GUARANTEED)[:1]:
+    for clause in [c for c in patch.program.rules if c.head.name in GUARANTEES][:1]:
         message = "constrain only changes weights, so it cannot keep a guarantee"
-        raise patch.program.source.error(
-            rule.clause.start, message, "Use 'onnx-ski inject', which can."
-        )
+        raise patch.program.source.error(clause.start, message, "Use 'onnx-ski inject', which can.")
     if patch.task not in ("multiclass", "binary"):
         raise RuleError(
             f"constrain needs one class for each row, and this is a {patch.task} model. Use inject."

@@ -7,7 +7,9 @@ import numpy as np
 
 from onnx_ski.errors import TrainingError
 from onnx_ski.lowering.emitter import Array
+from onnx_ski.rules.verdicts import ruled_out
 from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.probes import crisp_probe
 from onnx_ski.surgery.patch import Learned, Patch
 from onnx_ski.surgery.record import Calibration
 from onnx_ski.training.calibration import SOFTNESS, Differences
@@ -46,7 +48,9 @@ def finetune_patch(
             f"{patch.graph.model.name} has no learned rules to train. Inject some, or train the "
             "model's own weights with --train head or --train all."
         )
-    contest = Contest(Trunk(patch, rows, settings.device), labels, settings)
+    open_rows = _undecided(patch, rows, labels)
+    trunk = Trunk(patch, rows.part(open_rows), settings.device)
+    contest = Contest(trunk, labels[open_rows], settings)
     bare = Trial(contest.trunk, None, host_weights, dropout=settings.dropout or 0.0)
     plain = None
     if host_weights and not patch.choices.paper:
@@ -64,6 +68,24 @@ def finetune_patch(
     return Outcome(patch.updated(learned, host), winner.run.engine.name, len(winner.run.rates))
 
 
+def _undecided(patch: Patch, rows: Batch, labels: Array) -> Array | slice:
+    """Pick the rows whose answer the guarantees leave open. The others would only mislead."""
+    theory, is_settled = patch.theory, np.zeros(len(labels), bool)
+    guarantees = theory.of_kind("always", "never")
+    if guarantees and patch.task == "regression":
+        is_settled = (
+            crisp_probe(patch, [rule.holds for rule in guarantees]).read(rows.feeds).any(axis=1)
+        )
+    elif guarantees and patch.task != "multilabel":
+        touched, barred = ruled_out(
+            theory, theory.place(patch.classes, guarantees), patch.classes.count
+        )
+        truths = crisp_probe(patch, [*barred, touched]).read(rows.feeds)
+        is_lost = truths[np.arange(len(labels)), labels]
+        is_settled = truths[:, -1] & (is_lost | ((~truths[:, :-1]).sum(axis=1) == 1))
+    return np.flatnonzero(~is_settled) if 0 < is_settled.sum() < len(labels) - 10 else slice(None)
+
+
 def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result | None:
     """Train with the rules, and fall back on `plain`, or on the host as it is, if they do harm."""
     patch, start = contest.trunk.patch, contest.trunk.patch.parameters
@@ -73,7 +95,7 @@ def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result |
     units = differences.units(start.numbers)
     trial = replace(bare, ridge=_RIDGE / len(contest.labels))
     host_held, host_overall = contest.untrained(Trial(contest.trunk, None, []))
-    is_resumed = any(weights.any() for weights in start.weights.values())
+    is_resumed = start.is_trained
     if is_resumed or patch.choices.paper:
         scales = [] if is_resumed else differences.scales(SOFTNESS[0])
         evidence = gather_evidence(contest.trunk, start, scales, units)

@@ -18,16 +18,12 @@ def with_ones(truths: Array) -> Array:
     return np.hstack([truths, np.ones((len(truths), 1), truths.dtype)])
 
 
-def informative(offered: list[Truth], values: Array, is_trainable: bool) -> list[int]:
+def informative(offered: list[Truth], values: Array, keeps_all: bool) -> list[int]:
     """Keep each class's truth, and the others unless the data show them constant or repeated."""
     kept, seen = [], set()
     for index, (truth, column) in enumerate(zip(offered, np.ascontiguousarray(values.T))):
         forms = {hash(column.tobytes()), hash((1 - column).tobytes())}
-        if (
-            truth.label is not None
-            or is_trainable
-            or (np.ptp(column) > 0 and seen.isdisjoint(forms))
-        ):
+        if truth.label is not None or keeps_all or (np.ptp(column) > 0 and seen.isdisjoint(forms)):
             kept.append(index)
             seen |= forms
     return kept

@@ -40,9 +40,8 @@ def gather_evidence(trunk: Trunk, start: Learned, scales: list[float], units: Ar
     probe = fuzzy_probe(patch, nodes, patch.scales(calibration), start.numbers, trunk.device)
     values = probe.read(trunk.rows.feeds)
     if start.calibration is None:
-        is_weighed = any(weights.any() for weights in start.weights.values())
-        kept = informative(patch.offered, values, is_weighed or bool(len(start.numbers)))
-        kept = kept or [0]
+        keeps_all = start.is_trained or bool(len(start.numbers))
+        kept = informative(patch.offered, values, keeps_all) or [0]
         calibration, values = Calibration(kept, scales), values[:, kept]
         start = replace(start, weights={r: w[[*kept, -1]] for r, w in start.weights.items()})
     shown = presentation(patch, patch.truths(calibration), values)

@@ -1,0 +1,3 @@
+from onnx_ski.cli import main
+
+main()

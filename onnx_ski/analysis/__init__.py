@@ -1,0 +1,1 @@
+"""Verify, evaluate, explain, check and report."""
