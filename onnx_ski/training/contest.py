@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from onnx_ski.lowering.emitter import Array
+from onnx_ski.training.engine import Engine
 from onnx_ski.training.loop import Fit, Run, Trainer, hold_back, shuffled
 from onnx_ski.training.losses import label_matrix, supervised
 from onnx_ski.training.objective import Trunk
@@ -36,32 +37,52 @@ class Contest:
         self.fitted, self.held = hold_back(labels, settings.seed)
         self.sample = np.random.default_rng(settings.seed).permutation(len(labels))[:_ENOUGH_ROWS]
 
-    def run(self, trial: Trial, title: str, may_stay: bool = False) -> Result:
+    def _trainer(self, trial: Trial, title: str) -> Trainer:
         settings, is_scout = self.settings, trial.is_scout
         if is_scout:
             settings = replace(settings, epochs=None, learning_rate=None, batch_size=None)
         draw = shuffled(self.fitted, _ENOUGH_ROWS if is_scout else None)
-        trainer = Trainer(trial.objective(self.loss, settings), settings, draw, title, is_scout)
-        return Result(trial, trainer, trainer.search(self.held, may_stay), self.sample)
+        return Trainer(trial.objective(self.loss, settings), settings, draw, title, is_scout)
 
-    def untrained(self, trial: Trial) -> tuple[Fit, Fit]:
-        """Measure a trial as it starts, on the held-back rows and overall."""
-        measured = trial.objective(self.loss, self.settings).measure(
-            np.concatenate([self.held, self.sample])
-        )
-        held, overall = zip(*(np.split(values, [len(self.held)]) for values in measured))
-        return Fit(*held), Fit(*overall)
+    def run(self, trial: Trial, title: str, may_stay: bool = False) -> Result:
+        trainer = self._trainer(trial, title)
+        results = [Result(trial, trainer, trainer.search(self.held, may_stay), self.sample)]
+        if not trial.host_weights or self.settings.learning_rate or trainer.is_heavy:
+            return results[0]
+        # The usual rate can shake a converged host out of its minimum.
+        start = Fit(*trainer.objective.measure(self.sample))
+        while len(results) < 3 and results[-1].overall.loss >= start.loss:
+            trainer.rate /= 10
+            results.append(Result(trial, trainer, trainer.search(self.held, may_stay), self.sample))
+        return min(results, key=lambda result: result.overall.loss)
 
-    def finish(self, result: Result) -> dict[str, Array]:
-        """Train the winner again with the held-back rows included, unless there are plenty without."""
-        if len(self.labels) > _ENOUGH_ROWS or result.trainer.is_heavy:
-            return result.run.weights
-        result.trainer.title = "Training on all rows"
+    def as_it_starts(self, scout: Trial) -> Result:
+        trainer = self._trainer(scout, "")
+        trainer.epochs = 0
+        return Result(scout, trainer, trainer.search(self.held), self.sample)
+
+    def untrained(self, say: float = 1.0) -> tuple[Fit, Fit]:
+        """Measure the host with no learned rules, on the held-back rows and overall."""
+        objective = Trial(self.trunk, None, [], say).objective(self.loss, self.settings)
+        return Fit(*objective.measure(self.held)), Fit(*objective.measure(self.sample))
+
+    def on_all_rows(self, result: Result) -> Engine:
+        """Repeat a run with the held-back rows included."""
         # Two slow epochs at the end settle the noise that picking the best epoch used to hide.
         rates = result.run.rates + [
             rate / slower for rate in result.run.rates[-1:] for slower in (4, 16)
         ]
-        return result.trainer.repeat(shuffled(np.arange(len(self.labels))), rates, self.held)
+        draw = shuffled(np.arange(len(self.labels)), _ENOUGH_ROWS)
+        result.trainer.title = "Training on all rows"
+        return result.trainer.repeat(draw, rates, self.held)
+
+    def finish(self, result: Result) -> dict[str, Array]:
+        """Give the winner's weights, from all rows unless there are plenty without the held-back."""
+        if len(self.labels) > _ENOUGH_ROWS or result.trainer.is_heavy:
+            return result.run.weights
+        engine = self.on_all_rows(result)
+        is_better = Fit(*engine.evaluate(self.sample)).loss <= result.overall.loss
+        return engine.weights() if is_better else result.run.weights
 
     def mistakes(self, fit: Fit, rows: Array) -> Array:
         """Give each row's share of wrong answers, which for a regression is its loss."""
@@ -91,11 +112,29 @@ class Contest:
         error = change.std() / len(change) ** 0.5
         return bool(change.mean() <= 0 or (change.mean() <= error and errors.sum() <= 0))
 
-    def is_worthwhile(self, new: Fit, old: Fit) -> bool:
-        """Whether a change clearly helps, or else puts hardly any row wrong.
+    def share_left(self, result: Result) -> float:
+        """The held-back loss, as a share of the loss of guessing."""
+        return result.run.held.loss / self.chance_loss()
 
-        Weights fitted to noise put a few more rows right than wrong, and then lose on new rows.
+    def _gains(self, new: Fit, old: Fit) -> Array:
+        return self.mistakes(old, self.sample).astype(float) - self.mistakes(new, self.sample)
+
+    def clearly_helps(self, result: Result, host: Fit) -> bool:
+        """Weights fitted to noise put a few more rows right than wrong, and then lose on new rows.
+
+        So either many more are put right, or the held-back loss falls by more than chance, and by
+        more than the lower say alone would make it fall.
         """
-        gains = self.mistakes(old, self.sample).astype(float) - self.mistakes(new, self.sample)
-        is_clear = gains.sum() > 3 * (gains**2).sum() ** 0.5 or new.loss < old.loss - 0.005
-        return bool(gains.sum() >= 0 and (is_clear or (gains < 0).sum() <= 2))
+        gains = self._gains(result.overall, host)
+        if gains.sum() > 3 * (gains**2).sum() ** 0.5:
+            return True
+        rescaled = [self.untrained(say)[0] for say in {1.0, result.trial.say}]
+        falls = min(rescaled, key=lambda fit: fit.loss).losses - result.run.held.losses
+        return bool(
+            gains.sum() >= 0 and falls.mean() > max(0.003, 2 * falls.std() / len(falls) ** 0.5)
+        )
+
+    def is_harmless(self, new: Fit, old: Fit) -> bool:
+        """Whether a change lowers the loss and puts hardly any row wrong."""
+        gains = self._gains(new, old)
+        return bool(new.loss < old.loss and gains.sum() >= 0 and (gains < 0).sum() <= 2)

@@ -1,6 +1,8 @@
 """Fine-tunes a patch: its new weights and the host's say, and on request the host's own weights."""
 
 import logging
+from collections.abc import Iterator
+from itertools import chain
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +30,8 @@ log = logging.getLogger("onnx_ski")
 _DROPOUT = 0.2
 # The penalty on the squares of new weights, against the loss summed over all rows.
 _RIDGE, _STRICTER = 0.3, 100
+# Rules that leave more than this share of the loss of guessing must prove their worth.
+_INFORMATIVE = 0.9
 # A host that is still learning needs this much say for its gradients to count.
 _LEAST_SAY_IN_TRAINING = 0.3
 
@@ -87,58 +91,87 @@ def _undecided(patch: Patch, rows: Batch, labels: Array) -> Array | slice:
 
 
 def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result | None:
-    """Train with the rules, and fall back on `plain`, or on the host as it is, if they do harm."""
+    """Train with the rules, and fall back on `plain`, or on the host as it is, unless they help."""
     patch, start = contest.trunk.patch, contest.trunk.patch.parameters
     if start.calibration and not start.calibration.kept:
         start = replace(patch.updated(None, {}).parameters, numbers=start.numbers)
     differences = Differences(patch, contest.trunk.rows.feeds)
     units = differences.units(start.numbers)
     trial = replace(bare, ridge=_RIDGE / len(contest.labels))
-    host_held, host_overall = contest.untrained(Trial(contest.trunk, None, []))
-    is_resumed = start.is_trained
-    if is_resumed or patch.choices.paper:
-        scales = [] if is_resumed else differences.scales(SOFTNESS[0])
-        evidence = gather_evidence(contest.trunk, start, scales, units)
+    host_held, host = contest.untrained()
+    if start.is_trained or patch.choices.paper:
+        evidence = gather_evidence(contest.trunk, start, differences.scales(SOFTNESS[0]), units)
         trial = replace(trial, evidence=evidence, say=contest.settings.say or start.say)
-        result = _trained(contest, trial, may_stay=is_resumed)
-        # On rows that the host has memorised, "no weight" would wrongly beat an earlier choice.
-        is_settled = (
-            patch.choices.paper or patch.host_trained or contest.error_rate(host_overall) < 0.01
-        )
+        results, is_informative = [_trained(contest, trial, may_stay=start.is_trained)], True
+        # On rows that the host has memorised, "no weight" would wrongly undo an earlier choice.
+        is_settled = patch.choices.paper or patch.host_trained or contest.error_rate(host) < 0.01
     else:
         options = dict.fromkeys(tuple(differences.scales(softness)) for softness in SOFTNESS)
-        alone = [_alone(contest, trial, start, list(scales), units) for scales in options]
-        best = min(alone, key=lambda result: result.run.held.loss)
-        scout, is_settled = choose_say(contest, best, host_overall, contest.settings.say)
-        result = _from_scout(contest, trial, scout, is_settled)
+        alone = min(
+            (_alone(contest, trial, start, list(scales), units) for scales in options),
+            key=_held_loss,
+        )
+        scout, is_settled = choose_say(contest, alone, host)
+        results = _in_full(contest, trial, scout, is_settled)
+        is_informative = contest.share_left(alone) < _INFORMATIVE
     if is_settled:
-        return result
-    if plain:
-        return result if contest.is_no_worse(result.run.held, plain.run.held) else plain
-    is_worthwhile = contest.is_worthwhile(result.overall, host_overall)
-    return result if is_worthwhile and contest.is_no_worse(result.run.held, host_held) else None
+        return results[0]
+
+    def is_acceptable(result: Result) -> bool:
+        if plain:
+            return result.overall.loss < host.loss and contest.is_no_worse(
+                result.run.held, plain.run.held
+            )
+        is_proven = contest.clearly_helps(result, host) and contest.is_no_worse(
+            result.run.held, host_held
+        )
+        return is_proven or (is_informative and contest.is_harmless(result.overall, host))
+
+    may_nudge = is_informative and not (plain or start.is_trained)
+    candidates = chain(results, _nudges(contest, results[0].trial) if may_nudge else ())
+    return next(filter(is_acceptable, candidates), plain)
 
 
-def _from_scout(contest: Contest, trial: Trial, scout: Result, is_memorised: bool) -> Result:
-    """Train in full with what the scouts found."""
-    if is_memorised and contest.settings.dropout is None:
+def _nudges(contest: Contest, trial: Trial) -> Iterator[Result]:
+    """Last resorts: ever shorter steps from the host toward a cautious fit on all rows."""
+    ridge = _STRICTER * _RIDGE / len(contest.labels)
+    scout = Trial(
+        contest.trunk, trial.evidence, [], ridge=ridge, joins_hidden=False, trains_numbers=False
+    ).starting_from(None)
+    fitted, _ = scout.parameters(
+        contest.on_all_rows(contest.run(scout, "Trying smaller weights")).weights()
+    )
+    for share in (1, 1 / 4, 1 / 16) if fitted else ():
+        yield contest.as_it_starts(scout.starting_from(share * fitted.weights["output"]))  # type: ignore[union-attr]
+
+
+def _held_loss(result: Result) -> float:
+    return result.run.held.loss
+
+
+def _in_full(contest: Contest, trial: Trial, scout: Result, is_memorised: bool) -> list[Result]:
+    """Train in full with what the scouts found, and give the candidates, the best first."""
+    scouts, settings = [scout], contest.settings
+    if not is_memorised:
+        # The cautious way: start from the host as it is, and let only strong evidence move it.
+        gentle = replace(scout.trial, ridge=_STRICTER * trial.ridge, say=settings.say or 1.0)
+        scouts.append(contest.run(gentle.starting_from(None), "Trying smaller weights"))
+        scouts.sort(key=_held_loss)
+    elif settings.dropout is None:
         # Dropout makes a host err on its own rows, and so leaves the rules something to learn.
         trial = replace(trial, dropout=_DROPOUT)
-    if not is_memorised:
-        stricter = contest.run(
-            replace(scout.trial, ridge=_STRICTER * trial.ridge), "Trying smaller weights"
-        )
-        scout = min(scout, stricter, key=lambda result: result.run.held.loss)
-    say = scout.trial.say
-    if trial.host_weights and contest.settings.say is None:
-        say = max(say, _LEAST_SAY_IN_TRAINING)
-    trial = replace(trial, evidence=scout.trial.evidence, say=say, ridge=scout.trial.ridge)
-    result = _trained(contest, trial, may_stay=False)
-    return (
-        result
-        if trial.host_weights or contest.is_no_worse(result.run.held, scout.run.held)
-        else scout
+    best = scouts[0].trial
+    say = (
+        max(best.say, _LEAST_SAY_IN_TRAINING)
+        if trial.host_weights and not settings.say
+        else best.say
     )
+    full = _trained(
+        contest, replace(trial, evidence=best.evidence, say=say, ridge=best.ridge), may_stay=False
+    )
+    if trial.host_weights:
+        return [full]
+    return [full, *scouts] if contest.is_no_worse(full.run.held, scouts[0].run.held) else scouts
 
 
 def _alone(

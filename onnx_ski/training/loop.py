@@ -126,11 +126,11 @@ class Trainer:
         engine.restore(best.weights)
         return best
 
-    def repeat(self, draw: Draw, rates: Sequence[float], watched: Array) -> dict[str, Array]:
+    def repeat(self, draw: Draw, rates: Sequence[float], watched: Array) -> Engine:
         """Train again on a schedule that `search` found, as when the held-back rows rejoin."""
         engine = start_engine(self.objective, self.batch, self.settings, self.is_scout)
         random, first = np.random.default_rng(self.settings.seed), Fit(*engine.evaluate(watched))
         for epoch, rate in enumerate(rates, 1):
             self._epoch(engine, random, draw(random), rate)
             self._watch(Fit(*engine.evaluate(watched)), first, epoch, len(rates))
-        return engine.weights()
+        return engine

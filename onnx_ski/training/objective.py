@@ -151,6 +151,11 @@ class Builder:
         graph, emit = self.trunk.graph, self.emit
         seeds = {index for name in trained for index in graph.readers[name]}
         seeds |= {graph.maker[name] for name in taps}
+        # A DequantizeLinear's twin takes floats, so the rounding before it has to come along.
+        rounded = [
+            graph.nodes[i].input[0] for i in seeds if graph.nodes[i].op_type == "DequantizeLinear"
+        ]
+        seeds |= {graph.maker[name] for name in rounded if name in graph.maker}
         noisy = self._dense_inputs(seeds, start) if dropout else {}
         seeds |= noisy.keys()
         moving = seeds | graph.downstream(

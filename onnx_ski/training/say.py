@@ -7,6 +7,7 @@ as long as very few rows change. Should the host really be that good, those rows
 
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,8 @@ SAYS = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05, 0.02, 0.01)
 _ALLOWANCE, _MOST_LEFT = 0.022, 0.3
 # The host keeps a typical lead of this many nats, times the share of that loss which they leave.
 _LEAD = 10.0
-# Losses closer than this are a tie.
-_TIE = 0.002
+# With fewer errors than this from the rules, a host that makes none may simply be good.
+_TELLING_ERRORS = 10
 
 
 def _typical_lead(logits: Array, is_exclusive: bool) -> float:
@@ -45,31 +46,34 @@ def with_say(contest: Contest, trial: Trial, say: float) -> Trial:
     return replace(trial, say=say)
 
 
-def choose_say(
-    contest: Contest, alone: Result, host: Fit, fixed: float | None
-) -> tuple[Result, bool]:
-    """Give the scout with the chosen say, and whether the host seems to have memorised the rows."""
-    task = contest.trunk.patch.task
+class Choice(NamedTuple):
+    scout: Result
+    # Whether the rows cannot be used to judge the choice, because the host seems to know them.
+    is_memorised: bool
+
+
+def choose_say(contest: Contest, alone: Result, host: Fit) -> Choice:
+    task, count = contest.trunk.patch.task, len(contest.sample)
     # A few rows cannot show that rules are perfect, so they count as leaving a little more.
-    left = (alone.run.held.loss + 5 / len(contest.labels)) / contest.chance_loss()
-    host_errors = contest.error_rate(host)
-    is_suspect = task != "regression" and host_errors <= contest.error_rate(alone.overall) / 4
-    can_memorise = (
-        sum(prod(t.dims) for t in contest.trunk.graph.stored.values()) > len(contest.labels) / 2
+    left = contest.share_left(alone) + 5 / count / contest.chance_loss()
+    host_errors, rule_errors = contest.error_rate(host), contest.error_rate(alone.overall)
+    is_flawless = task != "regression" and not rule_errors
+    weights = sum(prod(tensor.dims) for tensor in contest.trunk.graph.stored.values())
+    is_suspect = (
+        task != "regression"
+        and left < _MOST_LEFT
+        and weights > len(contest.labels) / 2
+        and host_errors <= rule_errors / 4
+        and (is_flawless or rule_errors * count >= _TELLING_ERRORS)
     )
-    is_suspect = is_suspect and can_memorise and left < _MOST_LEFT
-    allowed = max(host_errors, _ALLOWANCE * (1 - left / _MOST_LEFT))
+    allowed = 0.0 if is_flawless else max(host_errors, _ALLOWANCE * (1 - left / _MOST_LEFT))
     floor = _LEAD * left / _typical_lead(host.logits, task == "multiclass")
     results: list[Result] = []
-    for say in [fixed] if fixed else SAYS:
+    for say in [contest.settings.say] if contest.settings.say else SAYS:
         result = contest.run(with_say(contest, alone.trial, say), f"Trying a say of {say:g}")
-        if results:
-            lowest = min(earlier.overall.loss for earlier in results)
-            is_tie = result.overall.loss <= lowest + _TIE
-            is_cheap = is_suspect and contest.error_rate(result.overall) <= allowed
-            may_fall = task != "regression" and say >= floor and (is_tie or is_cheap)
-            if not (result.overall.loss < lowest or may_fall):
-                break
+        is_better = all(result.overall.loss < earlier.overall.loss for earlier in results)
+        is_cheap = contest.error_rate(result.overall) <= allowed
+        if not (is_better or (say >= floor and is_cheap and (is_suspect or is_flawless))):
+            break
         results.append(result)
-    is_cheap = contest.error_rate(results[-1].overall) <= allowed
-    return results[-1], bool(is_suspect and is_cheap)
+    return Choice(results[-1], is_suspect and contest.error_rate(results[-1].overall) <= allowed)

@@ -65,9 +65,12 @@ class Trial:
         """Whether only the output layer's new weights move, over tensors that are all computed ahead."""
         return not (self.host_weights or self.dropout or self.joins_hidden or self.trains_numbers)
 
-    def starting_from(self, output_weights: Array) -> "Trial":
+    def starting_from(self, output_weights: Array | None) -> "Trial":
+        """Set where the output layer's new weights start. None is zero."""
         if self.evidence is None:
             return self
+        if output_weights is None:
+            output_weights = 0 * self.evidence.start.weights["output"]
         start = replace(
             self.evidence.start, weights=self.evidence.start.weights | {"output": output_weights}
         )

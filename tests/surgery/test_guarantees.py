@@ -87,7 +87,9 @@ def test_guarantees_hold_on_wild_inputs_before_and_after_training(head, dtype, o
         before = scores(host, rows)
         for model in models:
             after = scores(model, rows)
-            for row, old, new, shares in zip(rows, before, after, probabilities(after)):
+            for row, old, new, shares in zip(
+                rows, before, after, probabilities(after.astype(float))
+            ):
                 barred, forced = demands(guarantees, row)
                 if len(barred) == classes or not (barred or forced):
                     if model is alone:
