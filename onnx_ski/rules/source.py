@@ -54,8 +54,8 @@ def read_source(rules: PathLike) -> Source:
 
 
 def _read_file(path: Path) -> str:
-    if path.suffix.lower() == ".onnx":
-        raise RuleError(f"{path} is a model, not a rule file. Are the arguments swapped?")
+    if path.suffix.lower() in (".onnx", ".csv", ".tsv", ".parquet", ".npy", ".npz"):
+        raise RuleError(f"{path} is not a rule file. Are the arguments swapped?")
     try:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(limits.FILE_BYTES + 1)

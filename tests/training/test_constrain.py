@@ -1,0 +1,157 @@
+"""KILL, the semantic loss and KBANN."""
+
+import numpy as np
+import pytest
+
+import onnx_ski
+from onnx_ski import RuleError
+from onnx_ski.lowering.emitter import Emitter
+from onnx_ski.training.kill import cost
+from onnx_ski.training.semantic import weigh_rules
+from tests.hosts import (
+    IRIS,
+    IRIS_CSV,
+    IRIS_LABELS,
+    IRIS_RULES,
+    dense,
+    model_of,
+    outputs,
+    scores,
+    truth,
+    weights_of,
+)
+
+ROWS = np.random.default_rng(0).normal(size=(9000, 4)).astype(np.float32)
+LABELS = (ROWS[:, 0] * ROWS[:, 1] > 0) * 1
+RULES = ":- features([A, B, C, D]).\nclass(1) :- A * B > 0.\nclass(0) :- A * B =< 0."
+
+
+@pytest.mark.parametrize("engine", ["ort", "torch"])
+@pytest.mark.parametrize("method", ["kill", "semantic"])
+def test_constrain_gives_the_hosts_own_graph_with_new_weights(method, engine):
+    host = dense()
+    result = onnx_ski.constrain(
+        host, IRIS_RULES, IRIS_CSV, method=method, engine=engine, epochs=30, learning_rate=0.02
+    )
+    assert (result.training.engine, result.training.after.accuracy > 0.9) == (engine, True)
+    assert all(
+        (weights_of(result)[name] != weight).any() for name, weight in weights_of(host).items()
+    )
+    for model in (host, result.model):
+        for tensor in model.graph.initializer:
+            tensor.ClearField("raw_data")
+    assert result.model == host
+
+
+def test_constrain_refuses_a_guarantee_and_points_to_inject():
+    with pytest.raises(RuleError, match=r"(?s)cannot keep a guarantee.*onnx-ski inject"):
+        onnx_ski.constrain(
+            dense(), IRIS_RULES.read_text() + "never(setosa) :- PetalWidth > 1.", IRIS_CSV
+        )
+
+
+# Each penalty is worked out by hand from the slides' table, at X = 0.5 and Y = 0.2.
+@pytest.mark.parametrize(
+    ("body", "penalty"),
+    [
+        ("X = Y", 0.3),
+        ("X \\= Y", 0.7),
+        ("X > Y", 0.2),
+        ("Y >= X", 0.3),
+        ("X >= Y", 0.0),
+        ("X < Y", 0.8),
+        ("X =< Y", 0.3),
+        ("\\+ X > Y", 0.8),
+        ("X > Y, X < Y", 0.8),
+        ("X > Y ; X < Y", 0.2),
+        ("X + 2 * Y = 0.5", 0.4),
+        ("p. p :- X < Y. p :- X = Y", 0.3),
+        ("true", 0.0),
+        ("false", 1.0),
+    ],
+)
+def test_kills_cost_is_the_slides(body, penalty):
+    found = (
+        1
+        - truth(
+            f":- features([X, Y]), classes([a, b]), unordered.\nclass(a) :- {body}.",
+            [[0.5, 0.2]],
+            "fuzzy",
+        )[0, 0]
+    )
+    emit, shares = Emitter(), np.float32([[0, 0.3, 0.9, 1]])
+    result = cost(emit, emit.constant(np.float32([found])), "y")
+    model = model_of(emit.nodes, {"y": (np.float32, ["N", 4])}, {result: (np.float32, ["N", 4])})
+    model.graph.initializer.extend(emit.initializers)
+    np.testing.assert_allclose(
+        outputs(model, shares)[result], np.clip(penalty - (1 - shares), 0, 1), atol=1e-6
+    )
+
+
+def test_kills_loss_is_the_cross_entropy_of_the_lambda_layers_output(monkeypatch):
+    from onnx_ski.training.loop import Trainer
+
+    objectives, search = [], Trainer.search
+    monkeypatch.setattr(
+        Trainer,
+        "search",
+        lambda self, held: objectives.append(self.objective) or search(self, held),
+    )
+    rules = ":- features([A, B, C, D]), classes([a, b, c]).\nclass(b) :- D > 1.2."
+    onnx_ski.constrain(dense(last="Softmax"), rules, (IRIS, IRIS_LABELS), method="kill", epochs=1)
+    shares = scores(dense(last="Softmax"), IRIS).astype(float)
+    raised = shares.copy()
+    raised[:, 1] *= 1 + np.clip(np.clip(0.5 - IRIS[:, 3] + 1.2, 0, 1) - (1 - shares[:, 1]), 0, 1)
+    assert np.abs(raised - shares).max() > 0.01
+    expected = -np.log(raised[np.arange(150), IRIS_LABELS] / raised.sum(axis=1))
+    np.testing.assert_allclose(objectives[0].measure(np.arange(150))[0], expected, atol=1e-5)
+
+
+def accuracy(model):
+    found = scores(model, ROWS[-2000:])
+    return (
+        (found.argmax(axis=1) if found.shape[1] > 1 else found[:, 0] > 0.5) == LABELS[-2000:]
+    ).mean()
+
+
+@pytest.mark.parametrize(
+    "host", [dense((4, 32, 2)), dense((4, 32, 1), "Sigmoid")], ids=["softmax", "sigmoid"]
+)
+def test_unlabelled_rows_teach_what_few_labels_cannot(host):
+    few = ROWS[:60], LABELS[:60]
+    assert accuracy(onnx_ski.finetune(host, few, train="all")) < 0.9
+    assert (
+        accuracy(onnx_ski.constrain(host, RULES, few, unlabelled=ROWS[60:7000], epochs=25)) > 0.97
+    )
+
+
+def test_wrong_rules_do_not_drag_the_model_below_plain_training(caplog):
+    wrong, data = RULES.replace("A * B", "C * D"), (ROWS[:600], LABELS[:600])
+    constrained = onnx_ski.constrain(dense((4, 32, 2)), wrong, data, unlabelled=ROWS[600:7000])
+    assert "plain fine-tuning" in caplog.text
+    assert (
+        accuracy(constrained)
+        > accuracy(onnx_ski.finetune(dense((4, 32, 2)), data, train="all")) - 0.01
+    )
+
+
+def test_the_most_specific_rule_speaks_and_the_labels_have_the_last_word():
+    pair, two_pairs, neither = [True, False, False], [True, True, False], [False, False, False]
+    holds, covered = (
+        np.array([pair] * 200 + [neither] * 200 + [two_pairs]),
+        np.array([True, True, False]),
+    )
+    allowed = weigh_rules(holds, covered, np.repeat([0, 2], 200)).allowed
+    assert allowed[[0, 200, 400]].tolist() == [pair, [False, False, True], [False, True, False]]
+    allowed = weigh_rules(holds, covered, np.repeat([0, 1, 2], [170, 30, 200])).allowed
+    assert allowed[[0, 200, 400]].tolist() == [two_pairs, [False, False, True], [True, True, True]]
+
+
+def test_kbann_has_links_of_omega_and_trains_beyond_its_rules():
+    rules = ":- features([A, B, C, D]), classes([no, yes]).\nclass(yes) :- A > 0, \\+ B > 0.\nclass(no) :- \\+ class(yes)."
+    network = onnx_ski.compile(rules, logic="kbann", omega=4)
+    assert sorted(weights_of(network)["ski/level1.weight"].ravel()) == [-4, 0, 0, 0, 0, 4]
+    assert weights_of(network)["ski/level1.bias"].tolist() == [-2]
+    labels = ((ROWS[:, 0] > 0) & (ROWS[:, 1] <= 0) & (ROWS[:, 2] > -0.5)) * 1
+    training = onnx_ski.finetune(network, (ROWS[:1000], labels[:1000])).training
+    assert training.before.accuracy < 0.94 < 0.97 < training.after.accuracy
