@@ -14,16 +14,47 @@ from onnx_ski.errors import listing
 from onnx_ski.lowering import kernels
 from onnx_ski.lowering.emitter import Array, Emitter, indices
 from onnx_ski.lowering.rows import Rows
-from onnx_ski.lowering.schedule import flattened, groups
+from onnx_ski.lowering.schedule import Operands, flattened, schedule
 from onnx_ski.rules.circuit import Node
 
 # Copying this many rows in vain costs about as much as one more node.
 _SPARE_ROWS = 24
+# The same for computing rows in vain, which later groups may then have to copy too.
+_IDLE_ROWS = 4
+_ONE_OPERAND = ("abs", "affine", "clip", "ramp")
+# Up to this many rows, it is worth emitting both schedules to see which takes fewer nodes.
+_SMALL = 3_000
 
 
 class Block(NamedTuple):
     tensor: str
     nodes: tuple[Node | None, ...]
+
+
+def emit_rows(
+    emit: Emitter,
+    rows: Rows,
+    outputs: Sequence[Sequence[Node]],
+    dtype: str,
+    widths: Mapping[str, int],
+    numbers: str = "",
+) -> list[str]:
+    """Emit all that the outputs need, and give a tensor of shape [rows, batch] for each."""
+    operands = flattened(rows, [node for output in outputs for node in output])
+
+    def emitted(into: Emitter, is_late: bool) -> list[str]:
+        blocks = Blocks(into, rows, dtype)
+        blocks.read_leaves(operands, widths, numbers)
+        for group in schedule(rows, operands, is_late):
+            blocks.compute(group, operands)
+        return [blocks.gather(output) for output in outputs]
+
+    def node_count(is_late: bool) -> int:
+        draft = Emitter(emit.opset)
+        emitted(draft, is_late)
+        return len(draft.nodes)
+
+    return emitted(emit, len(operands) < _SMALL and min(False, True, key=node_count))
 
 
 class Blocks:
@@ -32,13 +63,10 @@ class Blocks:
         self._blocks: list[Block] = []
         self._places: dict[Node, tuple[int, int]] = {}
         self._gathered: dict[tuple[Node | None, ...], str] = {}
+        self._stacked: dict[tuple[int, ...], str] = {}
 
-    def compute(
-        self, outputs: Sequence[Sequence[Node]], widths: Mapping[str, int], numbers: str = ""
-    ) -> list[str]:
-        """Emit all that the outputs need, and give a tensor of shape [rows, batch] for each."""
+    def read_leaves(self, operands: Operands, widths: Mapping[str, int], numbers: str) -> None:
         rows, emit = self.rows, self.emit
-        operands = flattened(rows, [node for output in outputs for node in output])
         columns: dict[str, list[Node]] = defaultdict(list)
         for node in operands:
             if rows.ops[node] == "column":
@@ -50,12 +78,31 @@ class Blocks:
             self._add(
                 emit.op("Gather", numbers, indices(*[rows.data[n] for n in trained])), trained
             )
-        for group in groups(rows, operands):
-            emit.doc = listing(dict.fromkeys([rows.owners[node] for node in group]))
-            # In the order of their operands, a group often reads a block just as it lies.
-            group.sort(key=lambda node: self._places.get(operands[node][0], (0, 0)))
-            self._add(self._operate(group, [operands[node] for node in group]), group)
-        return [self._gather(output) for output in outputs]
+
+    def compute(self, group: list[Node], operands: Operands) -> None:
+        self.emit.doc = listing(dict.fromkeys([self.rows.owners[node] for node in group]))
+        # In the order of their operands, a group often reads a block just as it lies.
+        group.sort(key=lambda node: self._places.get(operands[node][0], (0, 0)))
+        if self.rows.ops[group[0]] in _ONE_OPERAND:
+            sources = {operands[node][0]: node for node in group}
+            tensor, positions = self._pool(list(sources))
+            block = self._blocks[self._places[operands[group[0]][0]][0]]
+            if len(sources) == len(group) >= len(block.nodes) - _IDLE_ROWS:
+                # Working on a few rows in vain is cheaper than picking out the others.
+                results: list[Node | None] = [None] * len(block.nodes)
+                for position, node in zip(positions, group):
+                    results[position] = node
+                padded = [group[0] if node is None else node for node in results]
+                return self._add(self._operate(padded, [tensor]), results)
+        if self.rows.ops[group[0]] in kernels.REDUCTIONS:
+            stacks = [operands[node] for node in group]
+            # onnxruntime takes a slow path for a lone stack, so a short one is quicker twice.
+            is_lone = len(group) == 1 and len(stacks[0]) <= _IDLE_ROWS
+            return self._add(
+                self._reduce(group, stacks * (1 + is_lone)), [*group, *[None] * is_lone]
+            )
+        slots = zip(*[operands[node] for node in group])
+        return self._add(self._operate(group, [self.gather(slot) for slot in slots]), group)
 
     def _add(self, tensor: str, nodes: Sequence[Node | None]) -> None:
         index = len(self._blocks)
@@ -86,25 +133,27 @@ class Blocks:
             column = np.array(values, np.float64).astype(self.dtype)[:, None]
         return column
 
-    def _operate(self, group: list[Node], operands: list[tuple[Node, ...]]) -> str:
-        op = self.rows.ops[group[0]]
-        if op in kernels.REDUCTIONS:
-            width = max(map(len, operands))
-            padded = [
-                node for args in operands for node in (*args, *args[:1] * (width - len(args)))
-            ]
+    def _reduce(self, group: list[Node], operands: list[tuple[Node, ...]]) -> str:
+        width = max(map(len, operands))
+        padded = [node for args in operands for node in (*args, *args[:1] * (width - len(args)))]
+        key = (width, *padded)
+        if key not in self._stacked:
             tensor, positions = self._pool(padded)
-            stacked = self.emit.op(
+            self._stacked[key] = self.emit.op(
                 "Gather", tensor, np.array(positions, np.int64).reshape(-1, width)
             )
-            return self.emit.reduce(kernels.REDUCTIONS[op], stacked, [1])
-        tensors = [self._gather(slot) for slot in zip(*operands)]
+        return self.emit.reduce(
+            kernels.REDUCTIONS[self.rows.ops[group[0]]], self._stacked[key], [1]
+        )
+
+    def _operate(self, group: list[Node], tensors: list[str]) -> str:
+        op = self.rows.ops[group[0]]
         if op == "affine":
             slopes, shifts = zip(*[self.rows.data[node] for node in group])
             return kernels.affine(self.emit, tensors[0], self._column(slopes), self._column(shifts))
         return kernels.KERNELS[op].form(self.emit, self.dtype, *tensors)
 
-    def _gather(self, nodes: Sequence[Node]) -> str:
+    def gather(self, nodes: Sequence[Node]) -> str:
         key = tuple(nodes)
         if self.rows.ops[nodes[0]] == "constant":
             return self.emit.constant(self._column([self.rows.data[node] for node in nodes]))
@@ -121,7 +170,7 @@ class Blocks:
             needed[self._places[node][0]].append(node)
         if len(needed) > 1:
             parts = [
-                Block(self._gather(part), tuple(part))
+                Block(self.gather(part), tuple(part))
                 if len(self._blocks[index].nodes) - len(part) > _SPARE_ROWS
                 else self._blocks[index]
                 for index, part in needed.items()

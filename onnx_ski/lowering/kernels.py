@@ -50,7 +50,7 @@ KERNELS = {
 TESTS = ("less", "at_most", "equal", "is_nan")
 
 # These take one gathered tensor of shape [nodes, fan-in, batch], so any fan-in is two nodes.
-# Their operands are never NaN, for which ONNX leaves ReduceMin and ReduceMax undefined.
+# ONNX leaves ReduceMin and ReduceMax undefined on NaN, which no truth ever is.
 REDUCTIONS = {"min": "ReduceMin", "max": "ReduceMax", "sum": "ReduceSum"}
 
 

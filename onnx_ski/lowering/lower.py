@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx_ski.lowering.blocks import Blocks
+from onnx_ski.lowering.blocks import emit_rows
 from onnx_ski.lowering.emitter import Emitter
 from onnx_ski.lowering.kernels import TESTS
 from onnx_ski.lowering.readings import Crisp, Fuzzy, crisp_type
@@ -34,7 +34,7 @@ def lower_crisp(
         rows = _spread(
             reading.rows, [[reading.read[n] for n in nodes] for nodes, _ in outputs], tensors
         )
-        blocks = Blocks(emit, reading.rows, working).compute(rows, tensors.widths)
+        blocks = emit_rows(emit, reading.rows, rows, working, tensors.widths)
     return [
         emit.cast(emit.op("Transpose", block), working, dtype)
         for block, (_, dtype) in zip(blocks, outputs)
@@ -57,8 +57,9 @@ def lower_fuzzy(
         reading = Fuzzy(circuit, Rows(), scales, is_trained=bool(numbers))
         reading.translate(reading.needs(truths))
         rows = _spread(reading.rows, [[reading.read[node] for node in truths]], tensors)
-        (block,) = Blocks(emit, reading.rows, "float32").compute(rows, tensors.widths, numbers)
-    return emit.clip(block, 0, 1, "float32") if circuit.is_truth(truths[0]) else block
+        (block,) = emit_rows(emit, reading.rows, rows, "float32", tensors.widths, numbers)
+        is_clipped = not circuit.is_truth(truths[0]) or all(map(reading.rows.is_unit, rows[0]))
+    return block if is_clipped else emit.clip(block, 0, 1, "float32")
 
 
 def _spread(rows: Rows, outputs: list[list[Node]], tensors: Tensors) -> list[list[Node]]:

@@ -195,17 +195,26 @@ class Fuzzy(Reading):
         return self.rows.node("parameter", (), index) if self.is_trained else written
 
     def read_count(self, node: Node, truth: Node) -> Node:
-        return self.rows.apply("clip", truth)
+        return self.rows.clip(truth)
 
     def read_weigh(self, node: Node, truth: Node, weight: Node) -> Node:
         rows = self.rows
-        return rows.complement(rows.times(weight, rows.complement(rows.apply("clip", truth))))
+        return rows.complement(rows.times(weight, rows.complement(rows.clip(truth))))
 
     def read_select(self, node: Node, truth: Node, then: Node, otherwise: Node) -> Node:
         return self.rows.select(self.crisp.read[self.circuit.args[node][0]], then, otherwise)
 
     def read_holds(self, node: Node, x: Node) -> Node:
         return self.rows.apply("ramp", x)
+
+    def read_least(self, node: Node, *terms: Node) -> Node:
+        op = self.circuit.ops[node]
+        if len(terms) < 3:
+            return self.rows.apply(op, *terms)
+        # A reduction takes two nodes however many terms it has, but may pass over a NaN.
+        return self.rows.connect("min" if op == "least" else "max", terms)
+
+    read_greatest = read_least
 
     def read_level(self, node: Node, x: Node) -> Node:
         return self.rows.apply("ramp", self.rows.affine(x, 1 / self.scales.get(node, 1.0), 0.5))
@@ -219,8 +228,7 @@ class Fuzzy(Reading):
         offset, sign = self.TABLE[op]
         slope = sign / (self.circuit.data[node] or self.scales.get(node, 1.0))
         if left == right:
-            # Only NaN is not equal to itself, and ∞ − ∞ must not make it so.
-            return rows.affine(rows.apply("is_nan", left), -offset, offset)
+            return rows.apply("ramp", rows.affine(left, 0, offset))
         if op in ("equal", "differ"):
             pair = sorted((left, right), key=lambda side: not rows.varies(side))
             return rows.apply(

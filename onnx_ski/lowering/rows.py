@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnx_ski.lowering.kernels import KERNELS
+from onnx_ski.lowering.kernels import KERNELS, TESTS
 from onnx_ski.rules.circuit import Dag, Node
 
 
@@ -17,6 +17,7 @@ class Rows(Dag):
     def __init__(self) -> None:
         super().__init__()
         self._varies: list[bool] = []
+        self._is_unit: list[bool] = []
 
     def varies(self, node: Node) -> bool:
         """Whether the node depends on the example, and not on constants and parameters alone."""
@@ -24,6 +25,23 @@ class Rows(Dag):
         for index in range(len(known), node + 1):
             known.append(self.ops[index] == "column" or any([known[a] for a in self.args[index]]))
         return known[node]
+
+    def is_unit(self, node: Node) -> bool:
+        """Whether the node is plainly within [0, 1], as an equality's truth is."""
+        known = self._is_unit
+        for index in range(len(known), node + 1):
+            op, args = self.ops[index], self.args[index]
+            if op == "ramp" and self.ops[args[0]] == "affine":
+                (slope, shift), inner = self.data[args[0]], self.ops[self.args[args[0]][0]]
+                known.append(shift <= 1 and (slope == 0 or (slope < 0 and inner == "abs")))
+            elif op in ("min", "max") or (op == "affine" and self.data[index] == (-1, 1)):
+                known.append(all([known[arg] for arg in args]))
+            else:
+                known.append(op == "clip" or op in TESTS)
+        return known[node]
+
+    def clip(self, x: Node) -> Node:
+        return x if self.is_unit(x) else self.apply("clip", x)
 
     def apply(self, op: str, *operands: Node) -> Node:
         for operand in operands:
@@ -47,7 +65,7 @@ class Rows(Dag):
         return self.affine(truth, -1, 1)
 
     def connect(self, op: str, operands: Iterable[Node]) -> Node:
-        """Take the `min` or `max` of numbers that are never NaN."""
+        """Take the `min` or `max` of numbers, for which NaN is left undefined."""
         distinct = sorted(set(operands))
         varying = [node for node in distinct if self.varies(node)]
         parts = [node for node in distinct if not self.varies(node)]

@@ -8,6 +8,7 @@ from onnx_ski.lowering.rows import Rows
 from onnx_ski.rules.circuit import Node
 
 Operands = dict[Node, tuple[Node, ...]]
+Edges = dict[Node, list[Node]]
 
 
 def flattened(rows: Rows, roots: Sequence[Node]) -> Operands:
@@ -36,44 +37,61 @@ def _kind(rows: Rows, node: Node, args: tuple[Node, ...]) -> Hashable:
     return op, *[rows.ops[arg] == "constant" or rows.varies(arg) + 2 for arg in args]
 
 
-def groups(rows: Rows, operands: Operands) -> Iterator[list[Node]]:
-    """Yield groups of like nodes, each after all that it reads.
+def schedule(rows: Rows, operands: Operands, is_late: bool) -> list[list[Node]]:
+    """List groups of like nodes, each after all that it reads.
 
-    The kind of node with the longest way to go runs first and takes along every ready node
-    of its kind. The others wait, and gather company while they do.
+    A node with time to spare joins the first group that can take it or, if `is_late`, the last.
     """
-    height = dict.fromkeys(operands, 0)
-    readers: dict[Node, list[Node]] = defaultdict(list)
-    waiting: dict[Node, int] = {}
-    for node in reversed(operands):
-        above = height[node] + 1
-        pending = [arg for arg in operands[node] if operands[arg]]
-        waiting[node] = len(pending)
-        for arg in pending:
+    needs = {
+        node: [arg for arg in args if operands[arg]] for node, args in operands.items() if args
+    }
+    readers: dict[Node, list[Node]] = {node: [] for node in needs}
+    for node, args in needs.items():
+        for arg in args:
             readers[arg].append(node)
-            if height[arg] < above:
-                height[arg] = above
+    kinds = {node: _kind(rows, node, operands[node]) for node in needs}
+    if is_late:
+        found = list(_greedy(list(reversed(needs)), readers, needs, kinds))[::-1]
+    else:
+        found = list(_greedy(list(needs), needs, readers, kinds))
+    return [
+        part
+        for group in found
+        for part in (
+            _by_fan_in(group, operands) if rows.ops[group[0]] in ("min", "max") else [group]
+        )
+    ]
+
+
+def _greedy(
+    order: list[Node], before: Edges, after: Edges, kinds: dict[Node, Hashable]
+) -> Iterator[list[Node]]:
+    """The kind of node with the longest way to go runs next, and takes along all that are ready."""
+    height = dict.fromkeys(order, 0)
+    for node in reversed(order):
+        above = height[node] + 1
+        for other in before[node]:
+            if height[other] < above:
+                height[other] = above
+    waiting = {node: len(before[node]) for node in order}
     ready: dict[Hashable, list[Node]] = defaultdict(list)
     urgency: dict[Hashable, int] = defaultdict(int)
-
-    def release(node: Node) -> None:
-        kind = _kind(rows, node, operands[node])
-        ready[kind].append(node)
-        urgency[kind] = max(urgency[kind], height[node])
-
-    for node, args in operands.items():
-        if args and not waiting[node]:
-            release(node)
-    while ready:
+    released = [node for node in order if not waiting[node]]
+    while released or ready:
+        for node in released:
+            kind = kinds[node]
+            ready[kind].append(node)
+            if urgency[kind] < height[node]:
+                urgency[kind] = height[node]
         kind = max(urgency, key=urgency.__getitem__)
         del urgency[kind]
-        group = ready.pop(kind)
-        yield from _by_fan_in(group, operands) if rows.ops[group[0]] in ("min", "max") else [group]
+        group, released = ready.pop(kind), []
+        yield group
         for node in group:
-            for reader in readers.pop(node, ()):
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    release(reader)
+            for other in after[node]:
+                waiting[other] -= 1
+                if not waiting[other]:
+                    released.append(other)
 
 
 def _by_fan_in(group: list[Node], operands: Operands) -> Iterator[list[Node]]:

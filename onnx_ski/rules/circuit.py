@@ -147,6 +147,9 @@ class Circuit(Dag):
             return otherwise
         return then if condition == self.true else self.node("select", (condition, then, otherwise))
 
+    def either(self, truth: Node, then: float, otherwise: float) -> Node:
+        return self.first([(truth, self.constant(then)), (self.true, self.constant(otherwise))])
+
     def any_before(self, truths: Sequence[Node], block: int = 12) -> list[Node]:
         """For each truth, whether an earlier one holds, in linear size and logarithmic depth."""
         blocks = [truths[start : start + block] for start in range(0, len(truths), block)]

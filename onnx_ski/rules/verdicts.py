@@ -30,18 +30,12 @@ def _any_holds(theory: Theory, kind: str, place: Mapping[str, int], count: int) 
     return [theory.circuit.any_of([rule.holds for rule in group]) for group in groups]
 
 
-def _either(circuit: Circuit, truth: Node, then: float, otherwise: float) -> Node:
-    return circuit.first(
-        [(truth, circuit.constant(then)), (circuit.true, circuit.constant(otherwise))]
-    )
-
-
 def offsets(theory: Theory, place: Mapping[str, int], count: int, one_logit: bool) -> list[Node]:
     """What the weighted rules add to each logit. A lone logit is the second class less the first."""
     circuit = theory.circuit
     totals = []
     for group in _by_class(theory.of_kind("weighted"), place, count):
-        terms = [_either(circuit, rule.decides, rule.clause.weight or 0.0, 0.0) for rule in group]
+        terms = [circuit.either(rule.decides, rule.clause.weight or 0.0, 0.0) for rule in group]
         totals.append(circuit.calculate("sum", *terms or [circuit.constant(0)]))
     if one_logit:
         return [circuit.calculate("sum", totals[1], circuit.calculate("neg", totals[0]))]
@@ -67,7 +61,7 @@ def ruled_out(theory: Theory, place: Mapping[str, int], count: int) -> tuple[Nod
         # An earlier clause has a higher rank, so "the first that holds" is one maximum.
         ranked: list[list[Node]] = [[] for _ in range(count)]
         for position, rule in enumerate(always):
-            rank = _either(circuit, rule.holds, len(always) - position, 0)
+            rank = circuit.either(rule.holds, len(always) - position, 0)
             ranked[place[rule.label or ""]].append(rank)
         zero = circuit.constant(0)
         ranks = [
@@ -86,7 +80,7 @@ def exclusive_verdict(
 ) -> Verdict:
     """Push barred logits far below `-limit`, under which the guard lets no other logit fall."""
     touched, barred = ruled_out(theory, place, count)
-    return Verdict(touched, None, [_either(theory.circuit, b, -2 * limit, limit) for b in barred])
+    return Verdict(touched, None, [theory.circuit.either(b, -2 * limit, limit) for b in barred])
 
 
 # A sigmoid of this is within 1e-13 of certainty.
@@ -96,8 +90,8 @@ _CERTAIN = 30.0
 def _switched(
     circuit: Circuit, touched: Node, on: list[Node], off: list[Node], limit: float
 ) -> Verdict:
-    floors = [_either(circuit, truth, _CERTAIN, -limit) for truth in on]
-    return Verdict(touched, floors, [_either(circuit, truth, -_CERTAIN, limit) for truth in off])
+    floors = [circuit.either(truth, _CERTAIN, -limit) for truth in on]
+    return Verdict(touched, floors, [circuit.either(truth, -_CERTAIN, limit) for truth in off])
 
 
 def binary_verdict(theory: Theory, place: Mapping[str, int], limit: float) -> Verdict:

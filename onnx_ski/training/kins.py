@@ -111,6 +111,7 @@ def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result |
             (_alone(contest, trial, start, list(scales), units) for scales in options),
             key=_held_loss,
         )
+        alone = _leaner(contest, trial, start, alone, units)
         scout, is_settled = choose_say(contest, alone, host)
         results = _in_full(contest, trial, scout, is_settled)
         is_informative = contest.share_left(alone) < _INFORMATIVE
@@ -187,6 +188,18 @@ def _alone(
         labels = label_matrix(patch, contest.labels[rows])
         scout = scout.starting_from(class_prior(patch, truths, evidence.values[rows], labels))
     return contest.run(with_say(contest, scout, 0.0), "Trying the rules alone")
+
+
+def _leaner(contest: Contest, trial: Trial, start: Learned, alone: Result, units: Array) -> Result:
+    """Drop the goals' truths if the classes' own already get every row right."""
+    classes = [index for index, truth in enumerate(contest.trunk.patch.offered) if truth.label]
+    calibration = alone.trial.evidence and alone.trial.evidence.start.calibration
+    if contest.error_rate(alone.overall) or not classes or not calibration:
+        return alone
+    weights = {role: columns[[*classes, -1]] for role, columns in start.weights.items()}
+    start = replace(start, calibration=replace(calibration, kept=classes), weights=weights)
+    lean = _alone(contest, trial, start, calibration.scales, units)
+    return alone if contest.error_rate(lean.overall) else lean
 
 
 def _trained(contest: Contest, trial: Trial, may_stay: bool) -> Result:
