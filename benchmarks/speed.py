@@ -4,6 +4,7 @@ python benchmarks/speed.py DATA_FOLDER [--psyki PYTHON] [--ort-training PYTHON] 
 """
 
 import argparse
+import compileall
 import json
 import logging
 import subprocess
@@ -325,6 +326,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
+    # Installing a wheel does this, and an editable install may not have.
+    compileall.compile_dir(Path(onnx_ski.__file__).parent, quiet=1)
     use_one_core()
     for name in arguments.only:
         print(name, file=sys.stderr)

@@ -217,5 +217,17 @@ def scores(model: ModelProto, x: np.ndarray) -> np.ndarray:
     )
 
 
+def macro_f1(answers: np.ndarray, y: np.ndarray) -> float:
+    classes = np.union1d(answers, y)
+    return float(
+        np.mean(
+            [
+                2 * ((answers == k) & (y == k)).sum() / ((answers == k).sum() + (y == k).sum())
+                for k in classes
+            ]
+        )
+    )
+
+
 def accuracy(model: ModelProto, x: np.ndarray, y: np.ndarray) -> float:
     return 100 * float((scores(model, x).argmax(axis=1) == y).mean())

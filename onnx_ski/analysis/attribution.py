@@ -8,7 +8,7 @@ from onnx_ski.analysis.witness import NO_RULE, Witness
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.theory import GUARANTEED
 from onnx_ski.rules.truths import goals_of
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.probes import crisp_probe
 from onnx_ski.runtime.runner import Feeds
 

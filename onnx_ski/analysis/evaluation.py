@@ -13,7 +13,8 @@ from onnx_ski.analysis.witness import Witness
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.theory import GUARANTEED
 from onnx_ski.runtime.answers import Answers, Predictor, spell
-from onnx_ski.runtime.dataset import Batch, Dataset
+from onnx_ski.runtime.batch import Batch
+from onnx_ski.runtime.dataset import Dataset
 from onnx_ski.runtime.runner import Feeds, row_count, take
 from onnx_ski.runtime.sessions import Device
 from onnx_ski.surgery.patch import Patch

@@ -10,7 +10,7 @@ from onnx_ski.analysis.witness import Witness
 from onnx_ski.errors import counted
 from onnx_ski.rules.circuit import Circuit, Node
 from onnx_ski.rules.theory import Rule, Theory
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.probes import crisp_probe
 from onnx_ski.surgery.patch import Patch
 

@@ -8,7 +8,8 @@ from onnx_ski.api.opening import Reading, names_in
 from onnx_ski.errors import DataError, RuleError, listing
 from onnx_ski.rules.binding import NAME_THE_FEATURES
 from onnx_ski.runtime.answers import Predictor
-from onnx_ski.runtime.dataset import Batch, Dataset, Labels
+from onnx_ski.runtime.batch import Batch
+from onnx_ski.runtime.dataset import Dataset, Labels
 from onnx_ski.runtime.matching import feature_titles
 from onnx_ski.runtime.sources import Data
 from onnx_ski.runtime.table import DataOptions

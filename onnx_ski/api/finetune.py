@@ -16,7 +16,7 @@ from onnx_ski.files import PathLike, refuse_overwrite
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.program import Program
 from onnx_ski.runtime.answers import Predictor
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.sessions import Device, require_cuda
 from onnx_ski.runtime.sources import Data
 from onnx_ski.surgery.build import build, refuse_random

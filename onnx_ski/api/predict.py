@@ -15,7 +15,7 @@ from onnx_ski.api.opening import ModelLike, Reading, RulesLike, open_any, patch_
 from onnx_ski.errors import ModelError, counted
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.runtime.answers import NO_ANSWER, Answers, Predictor, spell
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sessions import Device
 from onnx_ski.runtime.sources import Data

@@ -1,5 +1,6 @@
 """The command line: arguments and printing only. Each command imports its function when it runs."""
 
+import gc
 import logging
 import os
 import signal
@@ -88,5 +89,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     # The work is in onnxruntime, and starting numpy's own threads only delays it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and little garbage.
+    gc.set_threshold(200_000)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     run(sys.argv[1:])

@@ -11,6 +11,7 @@ import pyarrow.csv
 
 from onnx_ski.api.predict import Prediction
 from onnx_ski.cli.printing import inert, plain
+from onnx_ski.runtime.arrow import from_numpy, from_texts
 
 
 def as_text(cell: str) -> str:
@@ -29,7 +30,9 @@ def _columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
     elif batch.task == "multilabel":
         columns.append(("prediction", [as_text(label) for label in batch.labels]))
     else:
-        labels = pa.array([*map(as_text, names), ""]).take(batch.decisions % (len(names) + 1))
+        labels = from_texts([*map(as_text, names), ""]).take(
+            from_numpy(batch.decisions % (len(names) + 1))
+        )
         chosen = values[np.arange(len(values)), batch.decisions]
         columns += [("prediction", labels), ("probability", chosen)]
     if batch.task != "regression" and (probabilities or batch.task == "multilabel"):
@@ -40,6 +43,12 @@ def _columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
             ("because", [as_text(" | ".join(map(str, row.reasons))) for row in batch.explanations])
         )
     return columns
+
+
+def _as_arrow(column: Any) -> Any:
+    if isinstance(column, list):
+        return from_texts(column)
+    return from_numpy(column) if isinstance(column, np.ndarray) else column
 
 
 def write_csv(batches: Iterable[Prediction], file: BinaryIO, probabilities: bool) -> None:
@@ -57,7 +66,9 @@ def write_csv(batches: Iterable[Prediction], file: BinaryIO, probabilities: bool
         )
         buffer = pa.BufferOutputStream()
         pyarrow.csv.write_csv(
-            pa.table(list(columns), names=[inert(name) for name in names]), buffer, options
+            pa.Table.from_arrays(list(map(_as_arrow, columns)), [inert(name) for name in names]),
+            buffer,
+            options,
         )
         file.write(buffer.getvalue())
 

@@ -22,9 +22,11 @@ def sigmoid(logits: Array) -> Array:
 
 
 def softmax(logits: Array) -> Array:
-    finite = np.clip(logits, np.finfo(logits.dtype).min / 2, np.finfo(logits.dtype).max / 2)
-    powers = np.exp(finite - finite.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+    # numpy reduces across long rows many times faster than along short ones.
+    limit, turned = np.finfo(logits.dtype).max / 2, np.ascontiguousarray(logits.T)
+    finite = turned.clip(-limit, limit)
+    powers = np.exp(finite - finite.max(axis=0))
+    return (powers / powers.sum(axis=0)).T  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

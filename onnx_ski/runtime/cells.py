@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.syntax import spelled
+from onnx_ski.runtime.arrow import to_numpy
 from onnx_ski.runtime.table import Cells
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
@@ -56,9 +57,9 @@ def distinct(cells: Cells) -> tuple[list[str], Array]:
     cells = as_arrow(cells)
     _refuse_nulls(cells)
     encoded = (cells if _is_text(cells) else cells.cast(pa.string())).dictionary_encode()
-    return [
-        spelled(text).strip() for text in encoded.dictionary.to_pylist()
-    ], encoded.indices.to_numpy()
+    return [spelled(text).strip() for text in encoded.dictionary.to_pylist()], to_numpy(
+        encoded.indices
+    )
 
 
 def looked_up(cells: Cells, meaning: Callable[[str], Any]) -> Array:
@@ -80,7 +81,7 @@ def _is_text(cells: Any) -> bool:
 
 
 def _matching(cells: Any, pattern: str) -> Array:
-    return np.asarray(pc.match_substring_regex(cells, pattern))
+    return to_numpy(pc.match_substring_regex(cells, pattern))
 
 
 def _grouped(decimal: str) -> str:
@@ -118,16 +119,16 @@ def numbers(cells: Cells, decimal: str | None, whole: bool = False) -> Array:
     if not _is_text(cells):
         kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
         if any(is_kind(cells.type) for is_kind in kinds):
-            return cells.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+            return to_numpy(cells)
     cells = cells.cast(pa.string())
     if decimal == ".":
         try:
-            return cells.cast(pa.int64() if whole else pa.float64()).to_numpy()  # type: ignore[no-any-return]
+            return to_numpy(cells.cast(pa.int64() if whole else pa.float64()))
         except pa.ArrowInvalid:
             pass
     tidy = _tidied(cells, decimal)
     is_whole = whole and _matching(tidy, r"^-?\d{1,18}$").all()
-    return tidy.cast(pa.int64() if is_whole else pa.float64()).to_numpy()  # type: ignore[no-any-return]
+    return to_numpy(tidy.cast(pa.int64() if is_whole else pa.float64()))
 
 
 def _tidied(written: Any, decimal: str | None) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -14,32 +13,14 @@ from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.classes import NAME_THE_CLASSES
 from onnx_ski.rules.features import TEXT, Feature, Input
 from onnx_ski.runtime import cells
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.cells import BadCell
 from onnx_ski.runtime.matching import Matching, Wanted, expectation, match
-from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sources import Data, open_table
 from onnx_ski.runtime.table import Cells, Chunk, DataOptions
 from onnx_ski.surgery.patch import Patch
 
 Labels = Literal["required", "optional", "ignored"]
-
-
-@dataclass(frozen=True)
-class Batch:
-    rows: Array
-    feeds: dict[str, Array]
-    # A class index, a row of 0s and 1s, or a row of values, for each example.
-    labels: Array | None
-    # Each named feature as the file has it: numbers in raw units, or a category's cells.
-    written: dict[str, Cells]
-
-    def part(self, rows: Array | slice) -> "Batch":
-        labels = None if self.labels is None else self.labels[rows]
-        return Batch(self.rows[rows], take(self.feeds, rows), labels, take(self.written, rows))
-
-    def show(self, feature: str, position: int) -> str:
-        value = self.written[feature][int(position)]
-        return f"{value:.7g}" if isinstance(value, np.floating) else str(value).strip()
 
 
 class Dataset:

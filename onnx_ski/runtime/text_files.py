@@ -15,6 +15,7 @@ import pyarrow.csv as arrow_csv
 
 from onnx_ski.errors import DataError, counted
 from onnx_ski.rules.features import Names
+from onnx_ski.runtime.arrow import to_numpy
 from onnx_ski.runtime.table import Chunk, DataOptions, Table
 
 # A comma comes last, because it may also be a decimal mark.
@@ -174,7 +175,7 @@ def _filled_rows(batch: Any) -> Any:
     """Mask the rows in which some cell has text, or give None if all do."""
     filled = np.zeros(len(batch), bool)
     for column in batch.columns:
-        filled |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() > 0
+        filled |= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(column))) > 0
         if filled.all():
             return None
     return filled

@@ -8,7 +8,7 @@ from onnx_ski.errors import RuleError, counted
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.lowering.standalone import conclusions
 from onnx_ski.rules.program import GUARANTEES
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.probes import crisp_probe, fuzzy_probe
 from onnx_ski.surgery.patch import Patch
 from onnx_ski.training import semantic

@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from onnx_ski.errors import TrainingError
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.verdicts import ruled_out
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.probes import crisp_probe
 from onnx_ski.surgery.patch import Learned, Patch
 from onnx_ski.surgery.record import Calibration

@@ -11,7 +11,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from onnx_ski.errors import DataError
 from onnx_ski.lowering.emitter import Array, element_type
-from onnx_ski.runtime.dataset import Batch
+from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.runner import Runner, row_count, take, with_free_batch
 from onnx_ski.runtime.sessions import Device
 from onnx_ski.surgery.graph import Graph

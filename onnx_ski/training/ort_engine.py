@@ -24,6 +24,7 @@ BETAS = 0.9, 0.999
 # Below this much work in a step, waking a second thread costs more than it saves.
 _THREADED = 30_000_000
 _EVALUATED_ROWS = 2048
+_TIDY_STEPS = 256
 
 
 def _sized(objective: Objective, batch: int) -> Graph:
@@ -61,12 +62,11 @@ class OrtEngine:
         self._picks = np.zeros(batch, np.int64), np.zeros(batch, np.int64), np.zeros(1, np.float32)
         self._bound_picks = [self._placed(values) for values in self._picks]
         self._tables = {n: self._placed(v) for n, v in (objective.data | objective.noise).items()}
-        # A step reads one set of weights and moments and writes the other, so nothing is aliased.
-        self._states = [
-            [self._placed(x) for x in (flat.copy(), 0 * flat, 0 * flat)] for _ in range(2)
-        ]
+        # The weights and Adam's two moments. A step overwrites them in place, which is safe because
+        # the nodes that write them come after, and depend on, every node that reads them.
+        self._state = [self._placed(values) for values in (flat, 0 * flat, 0 * flat)]
         self._session, self._inputs, self._outputs = self._step_session(flat)
-        self._bindings = [self._binding(*states) for states in (self._states, self._states[::-1])]
+        self._binding = self._bind()
 
     def _placed(self, values: Array) -> Any:
         values = np.ascontiguousarray(values)
@@ -105,19 +105,21 @@ class OrtEngine:
             for name, values in tables.items():
                 inputs.append(_declared(self._prefix + name, values))
                 emit.op("Gather", self._prefix + name, picked, out=name)
-        pieces = [emit.op("Reshape", gradient, indices(-1)) for gradient in self._backward(emit)]
+        pieces = [
+            gradient if weight.ndim == 1 else emit.op("Reshape", gradient, indices(-1))
+            for gradient, weight in zip(self._backward(emit), self._start.values())
+        ]
 
         def scalar(value: float) -> Array:
             return np.array(value, np.float32)
 
-        # Adam, with the moments' factors moved into the rate. The tiny terms are its epsilon,
-        # and keep a dead unit's moments from decaying into denormals, which are slow.
-        gradient = emit.op("Add", emit.op("Concat", *pieces, axis=0), scalar(1e-18))
+        # Adam, with the moments' factors moved into the rate, and its epsilon left to `_tidy`.
+        gradient = emit.op("Concat", *pieces, axis=0)
         mean = emit.op("Add", emit.op("Mul", mean, scalar(BETAS[0])), gradient)
         square = emit.op(
             "Add", emit.op("Mul", square, scalar(BETAS[1])), emit.op("Mul", gradient, gradient)
         )
-        change = emit.op("Div", mean, emit.op("Add", emit.op("Sqrt", square), scalar(1e-8)))
+        change = emit.op("Div", mean, emit.op("Sqrt", square))
         if set(objective.rates.values()) != {1.0}:
             sizes = [weight.size for weight in self._start.values()]
             change = emit.op(
@@ -127,43 +129,56 @@ class OrtEngine:
         model = self._model(emit, [*self._graph.nodes, *emit.nodes], inputs, outputs)
         return open_session(model, self._device, self._threads), names, outputs
 
-    def _binding(self, before: list[Any], after: list[Any]) -> Any:
+    def _bind(self) -> Any:
         binding, taken = (
             self._session.io_binding(),
             {given.name for given in self._session.get_inputs()},
         )
-        values = dict(zip(self._inputs, [*self._bound_picks, *before]))
+        values = dict(zip(self._inputs, [*self._bound_picks, *self._state]))
         values |= {self._prefix + name: table for name, table in self._tables.items()}
         for name in taken & values.keys():
             binding.bind_ortvalue_input(name, values[name])
-        address = before[0].data_ptr()
+        address = self._state[0].data_ptr()
         for name, weight in self._start.items():
             if name in taken:
                 binding.bind_input(
                     name, self._device, self._device_index, np.float32, weight.shape, address
                 )
             address += weight.nbytes
-        for name, value in zip(self._outputs, after):
+        for name, value in zip(self._outputs, self._state):
             binding.bind_ortvalue_output(name, value)
         return binding
 
+    def _tidy(self) -> None:
+        """Do now and then what would cost two passes over the weights in every step.
+
+        A floor under the squares is Adam's epsilon, and an idle weight's mean is set to zero
+        before it decays into denormals, which are slow.
+        """
+        _, mean, square = self._state
+        means = mean.numpy()
+        mean.update_inplace(means * (np.abs(means) > 1e-20))
+        square.update_inplace(np.maximum(square.numpy(), np.float32(1e-16)))
+
     def step(self, rows: Array, noise: Array, rate: float) -> None:
-        binding = self._bindings[self._steps % 2]
-        self._steps += 1
-        first, second = [(1 - beta) / (1 - beta**self._steps) for beta in BETAS]
+        if not self._steps % _TIDY_STEPS:
+            self._tidy()
+        steps = self._steps = self._steps + 1
+        first, second = BETAS
+        rate *= (1 - first) / (1 - first**steps) * ((1 - second**steps) / (1 - second)) ** 0.5
         picks = self._picks
-        picks[0][:], picks[1][:], picks[2][0] = rows, noise, rate * first / second**0.5
+        picks[0][:], picks[1][:], picks[2][0] = rows, noise, rate
         if self._device != "cpu":  # On the CPU the bound values are these very arrays.
             for bound, values in zip(self._bound_picks, picks):
                 bound.update_inplace(values)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(self._binding)
 
     def restore(self, weights: dict[str, Array]) -> None:
         flat = np.concatenate([weights[name].ravel() for name in self._start])
-        self._states[self._steps % 2][0].update_inplace(flat)
+        self._state[0].update_inplace(flat)
 
     def weights(self) -> dict[str, Array]:
-        flat = self._states[self._steps % 2][0].numpy().copy()
+        flat = self._state[0].numpy().copy()
         ends = np.cumsum([weight.size for weight in self._start.values()])
         parts = np.split(flat, ends[:-1])
         return {name: part.reshape(w.shape) for (name, w), part in zip(self._start.items(), parts)}

@@ -49,7 +49,8 @@ class TorchEngine:
             }
             for rate in sorted(set(objective.rates.values()))
         ]
-        self._optimiser = torch.optim.Adam(groups, betas=BETAS, fused=True)
+        # This epsilon is what the ort engine's floor under its squares comes to.
+        self._optimiser = torch.optim.Adam(groups, betas=BETAS, eps=3e-10, fused=True)
 
     def _join_processes(self) -> None:
         if self._device.type == "cuda":

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import onnx_ski
-from tests.hosts import EXPORTS, IRIS_HEADER, IRIS_CLASSES, ROOT, dense, model_of, scores, truth
+from tests.hosts import EXPORTS, IRIS_CLASSES, IRIS_HEADER, ROOT, dense, model_of, scores, truth
 
 ONE = ":- features([X, Y]), classes([yes, no]).\nclass(yes) :- {}.\n"
 

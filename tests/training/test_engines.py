@@ -1,9 +1,9 @@
 """Both engines give the gradients that finite differences do, ties included."""
 
 import os
-import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -180,6 +180,12 @@ def test_three_tied_inputs_share_a_gradient_evenly_in_both_engines():
 
 def iris_objective(host, scope="all", loss=None, rules=IRIS_RULES, labels=IRIS_LABELS):
     patch = open_any(onnx_ski.inject(host, rules, at="hidden1")).patch()
+    # Goal weights start at exactly 1, where two kinks meet and no central difference is a slope.
+    numbers = (
+        patch.parameters.numbers
+        * np.linspace(0.8, 0.95, len(patch.parameters.numbers), dtype="f")[:, None]
+    )
+    patch = patch.updated(replace(patch.parameters, numbers=numbers), {})
     rows = open_data(patch, IRIS, {}, "ignored").whole()
     trunk, differences = Trunk(patch, rows, "cpu"), Differences(patch, rows.feeds)
     evidence = gather_evidence(
@@ -224,7 +230,7 @@ def test_trainable_numbers_have_the_right_gradients():
     objective = iris_objective(
         dense(),
         "rules",
-        rules=re.sub(r"(\d\.\d)", r"\g<1>3", IRIS_RULES.read_text()) + ":- trainable(class).",
+        rules=IRIS_RULES.read_text() + ":- trainable(class).",
     )
     found = TorchEngine(objective, "cpu").gradients(ROWS)
     assert found["objective/numbers"].any()
