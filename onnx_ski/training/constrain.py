@@ -12,9 +12,9 @@ from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.probes import crisp_probe, fuzzy_probe
 from onnx_ski.surgery.patch import Patch
 from onnx_ski.training import semantic
+from onnx_ski.training.contest import Contest
 from onnx_ski.training.kill import kill_loss
 from onnx_ski.training.kins import Outcome
-from onnx_ski.training.loop import Trainer, hold_back, shuffled
 from onnx_ski.training.losses import Feeding, Loss, class_weights, cross_entropy, label_matrix
 from onnx_ski.training.objective import Trunk
 from onnx_ski.training.settings import Method, Settings
@@ -44,7 +44,6 @@ def constrain_host(
     method: Method,
     settings: Settings,
 ) -> Outcome:
-    fitted, held = hold_back(labels, settings.seed)
     targets = label_matrix(patch, labels) * class_weights(patch, labels, settings)
     if unlabelled:
         feeds = {
@@ -53,7 +52,7 @@ def constrain_host(
         }
         rows = Batch(np.concatenate([rows.rows, unlabelled.rows]), feeds, None, {})
         targets = np.vstack([targets, np.zeros((len(unlabelled.rows), targets.shape[1]))])
-    truths, draw = conclusions(patch.theory, patch.classes), shuffled(fitted)
+    truths, lessons = conclusions(patch.theory, patch.classes), None
     is_covered = np.array([truth != patch.theory.circuit.false for truth in truths])
     if method == "kill":
         penalties = 1 - fuzzy_probe(patch, truths, {}).read(rows.feeds)
@@ -68,20 +67,18 @@ def constrain_host(
                 counted(int(verdicts.constrained.sum()), "row"),
             )
             loss = semantic.semantic_loss(verdicts.allowed, targets)
-            draw, held = semantic.rare_first(verdicts, len(labels), fitted, held, settings.seed)
+            lessons = semantic.rare_first(verdicts, len(labels), settings.seed)
         else:
             log.warning(
                 "The labelled rows bear none of the rules out, so this is plain fine-tuning."
             )
-    trial = Trial(
-        Trunk(patch, rows, settings.device),
-        None,
-        weights_to_train(patch, "all"),
-        dropout=settings.dropout or 0.0,
+    trunk, weights = Trunk(patch, rows, settings.device), weights_to_train(patch, "all")
+    contest = Contest(
+        trunk, labels, settings, _on_two_logits(loss) if patch.task == "binary" else loss, lessons
     )
-    objective = trial.objective(_on_two_logits(loss) if patch.task == "binary" else loss, settings)
-    run = Trainer(objective, settings, draw, "Training").search(held)
-    return Outcome(patch.updated(*trial.parameters(run.weights)), run.engine.name, len(run.rates))
+    result = contest.run(Trial(trunk, None, weights, dropout=settings.dropout or 0.0), "Training")
+    trained = patch.updated(*result.trial.parameters(contest.finish(result)))
+    return Outcome(trained, result.run.engine.name, len(result.run.rates))
 
 
 def _on_two_logits(loss: Loss) -> Loss:

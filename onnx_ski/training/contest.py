@@ -1,20 +1,29 @@
 """Runs trials on the same rows, and judges between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.training.engine import Engine
-from onnx_ski.training.loop import Fit, Run, Trainer, hold_back, shuffled
-from onnx_ski.training.losses import label_matrix, supervised
+from onnx_ski.training.loop import Draw, Fit, Run, Trainer, hold_back, shuffled
+from onnx_ski.training.losses import Loss, label_matrix, supervised
 from onnx_ski.training.objective import Trunk
 from onnx_ski.training.settings import Settings
 from onnx_ski.training.trials import Trial
 
 # A scout's epochs, and the rows on which trials are compared, stop growing with the data here.
 _ENOUGH_ROWS = 20_000
+
+
+class Lessons(NamedTuple):
+    """A way to draw epochs from labelled rows and others, and which of the others to hold back."""
+
+    draw: Callable[[Array], Draw]
+    held: Array
 
 
 @dataclass(frozen=True)
@@ -31,17 +40,28 @@ class Result:
 
 
 class Contest:
-    def __init__(self, trunk: Trunk, labels: Array, settings: Settings) -> None:
+    """The trunk's first rows have `labels`. Any after them are there for `loss` and `lessons`."""
+
+    def __init__(
+        self,
+        trunk: Trunk,
+        labels: Array,
+        settings: Settings,
+        loss: Loss | None = None,
+        lessons: Lessons | None = None,
+    ) -> None:
         self.trunk, self.labels, self.settings = trunk, labels, settings
-        self.loss = supervised(trunk.patch, labels, settings)
+        self.loss = loss or supervised(trunk.patch, labels, settings)
         self.fitted, self.held = hold_back(labels, settings.seed)
+        self._draw = lessons.draw if lessons else shuffled
+        self.held = np.concatenate([self.held, lessons.held]) if lessons else self.held
         self.sample = np.random.default_rng(settings.seed).permutation(len(labels))[:_ENOUGH_ROWS]
 
     def _trainer(self, trial: Trial, title: str) -> Trainer:
         settings, is_scout = self.settings, trial.is_scout
         if is_scout:
             settings = replace(settings, epochs=None, learning_rate=None, batch_size=None)
-        draw = shuffled(self.fitted, _ENOUGH_ROWS if is_scout else None)
+        draw = shuffled(self.fitted, _ENOUGH_ROWS) if is_scout else self._draw(self.fitted)
         return Trainer(trial.objective(self.loss, settings), settings, draw, title, is_scout)
 
     def run(self, trial: Trial, title: str, may_stay: bool = False) -> Result:
@@ -72,13 +92,14 @@ class Contest:
         rates = result.run.rates + [
             rate / slower for rate in result.run.rates[-1:] for slower in (4, 16)
         ]
-        draw = shuffled(np.arange(len(self.labels)), _ENOUGH_ROWS)
+        rows = np.arange(len(self.labels))
+        draw = shuffled(rows, _ENOUGH_ROWS) if result.trial.is_scout else self._draw(rows)
         result.trainer.title = "Training on all rows"
         return result.trainer.repeat(draw, rates, self.held)
 
     def finish(self, result: Result) -> dict[str, Array]:
         """Give the winner's weights, from all rows unless there are plenty without the held-back."""
-        if len(self.labels) > _ENOUGH_ROWS or result.trainer.is_heavy:
+        if max(len(self.labels), result.trainer.rows) > 2 * _ENOUGH_ROWS or result.trainer.is_heavy:
             return result.run.weights
         engine = self.on_all_rows(result)
         is_better = Fit(*engine.evaluate(self.sample)).loss <= result.overall.loss

@@ -74,7 +74,7 @@ class Trainer:
     ) -> None:
         self.objective, self.settings, self.draw = objective, settings, draw
         self.title, self.is_scout = title, is_scout
-        rows = len(draw(np.random.default_rng(0)))
+        rows = self.rows = len(draw(np.random.default_rng(0)))
         # A pretrained backbone needs small steps, and cannot afford many.
         is_heavy = self.is_heavy = (
             sum(weight.size for weight in objective.weights().values()) > _HEAVY_WEIGHTS

@@ -24,6 +24,8 @@ from onnx_ski.training.float_twin import Tap, emit_twin
 
 # Dropout masks are drawn from a pool of this many, whose first leaves everything in.
 NOISE_ROWS = 1024
+# Weights that have never been trained, a KBANN's among them, learn this much faster than a host's.
+NEW_WEIGHT_RATE = 10.0
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ class Builder:
                 value = _as_float32(graph.model.array(graph.stored[name]))
                 emit.initializers.append(numpy_helper.from_array(value, name))
                 if name in trained:
-                    self._rates[name] = 1.0
+                    self._rates[name] = NEW_WEIGHT_RATE if self.trunk.patch.choices.logic else 1.0
         return self.trunk.logits
 
     def _dense_inputs(self, seeds: set[int], start: str | None) -> dict[int, int]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_ski.lowering.emitter import Array
+from onnx_ski.training.contest import Lessons
 from onnx_ski.training.loop import Draw
 from onnx_ski.training.losses import Feeding, Loss, cross_entropy, row_sums
 from onnx_ski.training.readout import specificity
@@ -79,24 +80,23 @@ def semantic_loss(allowed: Array, targets: Array) -> Loss:
     return loss
 
 
-def rare_first(
-    verdicts: Verdicts, labelled: int, fitted: Array, held: Array, seed: int
-) -> tuple[Draw, Array]:
-    """Add draws of constrained rows to each epoch, a pattern as often as the root of its count.
-
-    Gives the epochs' draw, and the held-back rows with some of the unlabelled ones among them.
-    """
+def rare_first(verdicts: Verdicts, labelled: int, seed: int) -> Lessons:
+    """Add draws of constrained rows to each epoch, a pattern as often as the root of its count."""
     extra = labelled + np.flatnonzero(verdicts.constrained[labelled:])
     extra = np.random.default_rng(seed).permutation(extra)
     spared = min(len(extra) // 10, 10_000)
-    pool = np.concatenate([fitted[verdicts.constrained[fitted]], extra[spared:]])
-    weights = np.bincount(verdicts.pattern[pool])[verdicts.pattern[pool]] ** -0.5
-    # Rows where the rules leave a choice teach little, and must not crowd out the labels.
-    decided = int((verdicts.allowed[pool].sum(axis=1) == 1).sum())
-    size = min(len(pool), max(decided, len(fitted)), _LONGEST_EPOCH)
 
-    def draw(random: np.random.Generator) -> Array:
-        drawn = random.choice(pool, size, p=weights / weights.sum()) if size else pool
-        return random.permutation(np.concatenate([fitted, drawn]))
+    def epochs_of(fitted: Array) -> Draw:
+        pool = np.concatenate([fitted[verdicts.constrained[fitted]], extra[spared:]])
+        weights = np.bincount(verdicts.pattern[pool])[verdicts.pattern[pool]] ** -0.5
+        # Rows where the rules leave a choice teach little, and must not crowd out the labels.
+        decided = int((verdicts.allowed[pool].sum(axis=1) == 1).sum())
+        size = min(len(pool), max(decided, len(fitted) // 4), _LONGEST_EPOCH)
 
-    return draw, np.concatenate([held, extra[:spared]])
+        def draw(random: np.random.Generator) -> Array:
+            drawn = random.choice(pool, size, p=weights / weights.sum()) if size else pool[:0]
+            return random.permutation(np.concatenate([fitted, drawn]))
+
+        return draw
+
+    return Lessons(epochs_of, extra[:spared])

@@ -13,12 +13,9 @@ from onnx_ski.surgery.patch import Learned
 from onnx_ski.surgery.record import Calibration
 from onnx_ski.training.float_twin import Tap
 from onnx_ski.training.losses import Loss, spread_of
-from onnx_ski.training.objective import Builder, Objective, Trunk
+from onnx_ski.training.objective import NEW_WEIGHT_RATE, Builder, Objective, Trunk
 from onnx_ski.training.readout import informative, presentation, with_ones
 from onnx_ski.training.settings import Settings
-
-# New weights start from nothing, so they learn this much faster than the host's.
-_NEW_WEIGHT_RATE = 10.0
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Trial:
         patch, emit, start = self.trunk.patch, builder.emit, evidence.start
         if not (len(start.numbers) and self.trains_numbers):
             return builder.feed(with_ones(evidence.values))
-        change = builder.parameter("numbers", 0 * start.numbers, _NEW_WEIGHT_RATE)
+        change = builder.parameter("numbers", 0 * start.numbers, NEW_WEIGHT_RATE)
         numbers = emit.op(
             "Add", start.numbers, emit.op("Mul", change, evidence.units.astype(np.float32))
         )
@@ -120,7 +117,7 @@ class Trial:
         def tap(join: Join) -> Tap:
             start = evidence.start.weights[join.role].astype(np.float32)
             zeros = np.zeros((evidence.presentation.shape[1], join.units))
-            change = builder.parameter(join.role, zeros, _NEW_WEIGHT_RATE, self.ridge)
+            change = builder.parameter(join.role, zeros, NEW_WEIGHT_RATE, self.ridge)
             side = emit.op(
                 "Mul", emit.op("MatMul", features, change), np.array(self._unit(join), np.float32)
             )

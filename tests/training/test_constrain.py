@@ -95,7 +95,7 @@ def test_kills_loss_is_the_cross_entropy_of_the_lambda_layers_output(monkeypatch
     monkeypatch.setattr(
         Trainer,
         "search",
-        lambda self, held: objectives.append(self.objective) or search(self, held),
+        lambda self, *rest: objectives.append(self.objective) or search(self, *rest),
     )
     rules = ":- features([A, B, C, D]), classes([a, b, c]).\nclass(b) :- D > 1.2."
     onnx_ski.constrain(dense(last="Softmax"), rules, (IRIS, IRIS_LABELS), method="kill", epochs=1)
