@@ -52,7 +52,7 @@ class Attributor:
         """Give, for each rule and changed row, whether the rule is to blame and whether it holds.
 
         A guarantee that the old answer broke comes first. Failing that come the clauses that hold
-        and favour the change, and failing those the learned clause that is nearest to holding.
+        and favour the change, and failing those the learned clause with most of its goals met.
         """
         witness, seen = self.witness, self.witness.see(feeds)
         is_guarantee = np.isin(witness.kinds, GUARANTEED)[:, None]
@@ -66,7 +66,8 @@ class Attributor:
         blamed = favours & is_guarantee & acts
         blamed |= favours & ~is_guarantee & seen.decides & ~blamed.any(axis=0)
         shares = self._shares(feeds, blamed.shape) * favours
-        nearest = np.where(~blamed.any(axis=0) & shares.any(axis=0), shares.argmax(axis=0), NO_RULE)
+        is_near = ~blamed.any(axis=0) & (shares > 0.5).any(axis=0)
+        nearest = np.where(is_near, shares.argmax(axis=0), NO_RULE)
         return blamed | (np.arange(len(blamed))[:, None] == nearest), seen.holds
 
     def _shares(self, feeds: Feeds, shape: tuple[int, ...]) -> Array:

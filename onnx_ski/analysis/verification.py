@@ -68,7 +68,7 @@ def _compare(patch: Patch, model: Model) -> Iterator[str]:
         seen = Witness(patch).see(feeds)
         acted = seen.holds[seen.witness.of_kind("weighted", *GUARANTEED)].any(axis=0)
     if patch.theory.of_kind(*GUARANTEED):
-        _require(not seen.violations(after).any(), "breaks a guarantee")
+        _require(not seen.violations(after, strictly=True).any(), "breaks a guarantee")
         guarded = int(seen.holds[seen.witness.of_kind(*GUARANTEED)].any(axis=0).sum())
         yield f"guarantees kept on the {guarded} of {counted(count, 'probe row')} where one holds"
     is_finite = np.isfinite(before.values).all(axis=1)

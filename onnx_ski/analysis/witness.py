@@ -117,8 +117,11 @@ class Testimony:
             clash |= (demanded.sum(axis=0) > 1) | self.barred.all(axis=0)
         return clash
 
-    def violations(self, answers: Answers) -> Array:
-        """Mark the rows on which the answers break a guarantee that stands."""
+    def violations(self, answers: Answers, strictly: bool = False) -> Array:
+        """Mark the rows whose answer breaks a guarantee that stands.
+
+        `strictly` also marks those on which a ruled-out class keeps any real probability.
+        """
         witness, values = self.witness, answers.values.T
         if answers.task == "regression":
             low, high, _ = self.bounds
@@ -128,12 +131,16 @@ class Testimony:
                 values[0] <= high.clip(-limit.max / 2) + slack
             )
             return ~inside & self.holds[witness.of_kind(*GUARANTEED)].any(axis=0)  # type: ignore[no-any-return]
+        classes = np.arange(len(values))[:, None]
+        is_given = (
+            answers.decisions.T if answers.task == "multilabel" else classes == answers.decisions
+        )
+        is_possible = ~(values < 1e-6) if strictly else is_given
         if answers.task == "multilabel":
             on = self.by_class(witness.of_kind("always"), self.decides) & ~self.barred
-            return ((on & ~(values > 0.5)) | (self.barred & ~(values < 1e-6))).any(axis=0)  # type: ignore[no-any-return]
-        others = np.arange(len(values))[:, None] != witness.classes[self.winner]
-        excluded = (self.barred | (others & (self.winner != NO_RULE))) & ~self.barred.all(axis=0)
-        return (excluded & ~(values < 1e-6)).any(axis=0)  # type: ignore[no-any-return]
+            return ((on & ~is_given) | (self.barred & is_possible)).any(axis=0)  # type: ignore[no-any-return]
+        others = (classes != witness.classes[self.winner]) & (self.winner != NO_RULE)
+        return ((self.barred | others) & ~self.barred.all(axis=0) & is_possible).any(axis=0)  # type: ignore[no-any-return]
 
     def agreement(self, answers: Array) -> Array:
         """For each rule and row, whether these labels or decisions are as the rule would have them."""

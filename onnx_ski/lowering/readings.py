@@ -11,18 +11,22 @@ from onnx_ski.rules.circuit import COMPARISONS, Circuit, Node
 
 
 def crisp_type(circuit: Circuit) -> str:
-    """Choose float32 if it holds every feature and constant of the rules, and else float64."""
-    limits = np.finfo(np.float32)
+    """Choose float32 if it holds every feature and constant of the rules, and else float64.
+
+    The choice rests on the rules as a whole, so that guards and reports round alike.
+    """
+    limits, ops = np.finfo(np.float32), circuit.ops
     smallest, largest = float(limits.tiny), float(limits.max)
-    for op, data in zip(circuit.ops, circuit.data):
-        if (
-            op == "constant"
-            and data
-            and not smallest <= abs(data) <= largest
-            and math.isfinite(data)
-        ):
-            return "float64"
-        if op == "unscaled" or (op == "column" and data.dtype not in ("float16", "float32")):
+    for op, args, data in zip(ops[: circuit.written], circuit.args, circuit.data):
+        if op == "constant" and data and math.isfinite(data):
+            is_wide = not smallest <= abs(data) <= largest
+        elif op == "column":
+            is_wide = data.dtype not in ("float16", "float32")
+        else:
+            # Against a constant a scaled feature is read as it is. Otherwise it is scaled back.
+            kinds = [ops[arg] for arg in args]
+            is_wide = "unscaled" in kinds and not (op in COMPARISONS and "constant" in kinds)
+        if is_wide:
             return "float64"
     return "float32"
 

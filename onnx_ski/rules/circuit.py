@@ -82,6 +82,8 @@ class Circuit(Dag):
         self.false = self.node("false")
         # Truths with the same entry here never hold together, as a category's values do not.
         self.rivals: dict[Node, str] = {}
+        # How many nodes the rules themselves made. Guards and analyses add more.
+        self.written = 0
 
     def is_truth(self, node: Node) -> bool:
         return self.ops[node] in TRUTHS

@@ -125,6 +125,7 @@ def resolve(
         for index, before in zip(listed, earlier):
             decides = circuit.all_of([rules[index].holds, circuit.negate(before)])
             rules[index] = rules[index]._replace(decides=decides)
+    circuit.written = len(circuit.ops)
     return Theory(
         program,
         schema,

@@ -236,7 +236,8 @@ def _in_order(
     needed = counted(len(layouts[0]), "feature") + (" and the label" if wants else "")
     raise DataError(
         f"{table.name} has {counted(len(free), 'column')} for {needed}, and no names to match. "
-        "Name the file's columns with --columns (_ skips one), and the model's with --features."
+        "Name the file's columns with --columns (_ skips one), and the model's with --features or, "
+        "if it has categories, with the declarations of a --rules file."
     )
 
 

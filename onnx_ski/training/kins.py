@@ -99,6 +99,11 @@ def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result |
     units = differences.units(start.numbers)
     trial = replace(bare, ridge=_RIDGE / len(contest.labels))
     host_held, host = contest.untrained()
+    if host.loss > 3 * contest.chance_loss() and not trial.host_weights:
+        log.warning(
+            "The host's loss on these data is far above that of guessing. If its inputs are scaled "
+            "outside it, declare that with standardised(…), or the result will not fit them."
+        )
     if start.is_trained or patch.choices.paper:
         evidence = gather_evidence(contest.trunk, start, differences.scales(SOFTNESS[0]), units)
         trial = replace(trial, evidence=evidence, say=contest.settings.say or start.say)

@@ -106,7 +106,7 @@ def test_without_labels_what_changed_is_still_reported():
 
 def test_a_host_can_be_held_against_rules_that_it_does_not_have():
     found = onnx_ski.evaluate(MODELS / "loan.onnx", MODELS / "loan.csv", rules=RULES / "loan.pl")
-    assert found.violations > 30
+    assert found.violations > 20
     assert found.clauses[2].contradicted > 10
 
 
