@@ -3,9 +3,18 @@
 from itertools import combinations
 
 POKER = [f"{kind}{card}" for card in range(1, 6) for kind in "SR"]
-HANDS = (
-    "nothing pair two_pairs three straight flush full_house four straight_flush royal_flush".split()
-)
+HANDS = [
+    "nothing",
+    "pair",
+    "two_pairs",
+    "three",
+    "straight",
+    "flush",
+    "full_house",
+    "four",
+    "straight_flush",
+    "royal_flush",
+]
 SPOTS = [f"X_{n}" for n in range(30, 0, -1)] + [f"X{n}" for n in range(1, 31)]
 SPLICE = [spot + base for spot in SPOTS for base in "acgt"]
 

@@ -98,7 +98,7 @@ def test_extracted_rules_are_checked_with_no_declarations():
 
 def test_the_rules_confusion_matrix_counts_the_crisp_reading():
     concluded = truth(IRIS_RULES, IRIS)
-    expected = [[*concluded[IRIS_LABELS == label].sum(axis=0), 0] for label in range(3)]
+    expected = [[*concluded[label == IRIS_LABELS].sum(axis=0), 0] for label in range(3)]
     assert onnx_ski.check(IRIS_RULES, IRIS_CSV).confusion == expected
 
 
