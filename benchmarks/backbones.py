@@ -25,7 +25,7 @@ never(positive) :- Stars = 1.
 
 
 def resnet18(folder: Path) -> Path:
-    """Load timm's weights into the same architecture from transformers, as timm needs torchvision."""
+    """Load timm's weights into transformers' twin of the model, as timm needs torchvision."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
     from transformers import ResNetConfig, ResNetForImageClassification

@@ -3,18 +3,9 @@
 from itertools import combinations
 
 POKER = [f"{kind}{card}" for card in range(1, 6) for kind in "SR"]
-HANDS = [
-    "nothing",
-    "pair",
-    "two_pairs",
-    "three",
-    "straight",
-    "flush",
-    "full_house",
-    "four",
-    "straight_flush",
-    "royal_flush",
-]
+HANDS = """
+    nothing pair two_pairs three straight flush full_house four straight_flush royal_flush
+""".split()
 SPOTS = [f"X_{n}" for n in range(30, 0, -1)] + [f"X{n}" for n in range(1, 31)]
 SPLICE = [spot + base for spot in SPOTS for base in "acgt"]
 
@@ -74,7 +65,8 @@ def splice() -> str:
         ("rich(@)", f"6 =< ({count})"),
         (
             "donor(@)",
-            "\\+ (X_3a = 0, X_3c = 0), X_2a, X_1g, X1g, X2t, \\+ (X3a = 0, X3g = 0), X4a, X5g, X6t, \\+ ei_stop(@)",
+            "\\+ (X_3a = 0, X_3c = 0), X_2a, X_1g, X1g, X2t, \\+ (X3a = 0, X3g = 0), "
+            "X4a, X5g, X6t, \\+ ei_stop(@)",
         ),
         ("acceptor(@)", "rich(@), \\+ (X_3c = 0, X_3t = 0), X_2a, X_1g, X1g, \\+ ie_stop(@)"),
         ("class(@, ei)", "donor(@)"),

@@ -266,7 +266,7 @@ def large_files(options: argparse.Namespace, folder: Path) -> None:
 
 
 def every_command(options: argparse.Namespace, folder: Path) -> None:
-    """Time each command and its function on the iris example, and on 1,000 clauses with 50,000 rows."""
+    """Time each command and its function on iris, and on 1,000 clauses with 50,000 rows."""
     drawn = clauses.random_clauses(1000, SEED + 1)
     x, y = clauses.rows_for(drawn, 50_000, SEED + 1)
     onnx.save(tasks.untrained(clauses.SIZES, SEED), folder / "large.onnx")

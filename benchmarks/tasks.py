@@ -108,7 +108,7 @@ def all_hands() -> tuple[np.ndarray, np.ndarray]:
 
 
 def shuffled_rules(rules: str, seed: int) -> str:
-    """Keep the rules' form and destroy their meaning: permute the features, and shift the classes."""
+    """Keep the rules' form but not their meaning: permute the features, and shift the classes."""
     random = np.random.default_rng(seed)
     lines = rules.splitlines()
     declared = "\n".join(line for line in lines if line.startswith(":-") or line.endswith("])."))

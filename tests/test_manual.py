@@ -43,7 +43,7 @@ def run_line(cli, line):
 
 
 def run_shell(cli, text):
-    """Installing and testing are left to .ci/run, and a benchmark only has its arguments checked."""
+    """Installing and testing are left to .ci/run, and a benchmark only has its options checked."""
     output = ""
     for line in re.split(r" && |\n", text.strip()):
         if line.startswith("onnx-ski"):

@@ -34,8 +34,8 @@ class Reason:
 
 def changed_rows(before: Array, after: Array) -> Array:
     if before.dtype.kind == "f":
-        return ~np.isclose(before, after, rtol=1e-4, atol=1e-6, equal_nan=True).all(axis=1)  # type: ignore[no-any-return]
-    return (before != after).reshape(len(before), -1).any(axis=1)  # type: ignore[no-any-return]
+        return ~np.asarray(np.isclose(before, after, 1e-4, 1e-6, equal_nan=True).all(axis=1))
+    return (before != after).reshape(len(before), -1).any(axis=1)
 
 
 class Attributor:
@@ -80,7 +80,7 @@ class Attributor:
     def reasons(self, blamed: Array, holds: Array, batch: Batch, position: int) -> list[Reason]:
         """Spell out one row's column of `blame`."""
         theory, found = self.witness.theory, []
-        for index in np.flatnonzero(blamed):
+        for index in np.flatnonzero(blamed).tolist():
             rule = self.witness.rules[index]
             if index not in self._reads:
                 read = set(theory.read_by([rule]))

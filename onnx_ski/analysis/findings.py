@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
-from onnx_ski.analysis.witness import Witness
+from onnx_ski.analysis.witness import Testimony, Witness
 from onnx_ski.errors import counted
+from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.circuit import Circuit, Node
 from onnx_ski.rules.theory import Rule, Theory
 from onnx_ski.runtime.batch import Batch
@@ -94,19 +95,16 @@ class Survey:
             self.tally.see(seen, batch.labels, None)
             self.tally.add(inclusive=self._inclusive.read(batch.feeds).T)
             if self.patch.task in ("multiclass", "binary"):
-                concluded = seen.by_class(self._concluding, seen.decides) & ~seen.barred
-                outer = [
-                    r for r in self._concluding if self.theory.rules[r].clause.head.name != "always"
-                ]
-                self.overlaps += int(
-                    (seen.by_class(np.array(outer, int), seen.decides).sum(axis=0) > 1).sum()
-                )
-                for column, rows in enumerate(
-                    [*concluded, ~concluded.any(axis=0)] if batch.labels is not None else ()
-                ):
-                    self.confusion[:, column] += np.bincount(
-                        batch.labels[rows], minlength=len(concluded)
-                    )  # type: ignore[index]
+                self._add_conclusions(seen, batch.labels)
+
+    def _add_conclusions(self, seen: Testimony, labels: Array | None) -> None:
+        is_outer = [self.theory.rules[r].clause.head.name != "always" for r in self._concluding]
+        by_outer = seen.by_class(self._concluding[is_outer], seen.decides)
+        self.overlaps += int((by_outer.sum(axis=0) > 1).sum())
+        if labels is not None:
+            concluded = seen.by_class(self._concluding, seen.decides) & ~seen.barred
+            for column, rows in enumerate([*concluded, ~concluded.any(axis=0)]):
+                self.confusion[:, column] += np.bincount(labels[rows], minlength=len(concluded))
 
     def clauses(self) -> list[ClauseFigures]:
         return self.tally.figures()
@@ -149,7 +147,8 @@ class Survey:
             )
             message = (
                 f"clauses for different classes hold together on {self.overlaps:,} of the {rows}. "
-                "If the first that holds should decide, declare ':- ordered.', or else ':- unordered.'"
+                "If the first that holds should decide, declare ':- ordered.', "
+                "or else ':- unordered.'"
             )
             found.append(finding(theory, first, "overlap", message))
         return found

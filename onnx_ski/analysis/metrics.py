@@ -41,6 +41,9 @@ class Metrics:
             return f"RMSE {self.root_mean_squared_error:.4g}"
         return f"accuracy {percent(self.accuracy)}"
 
+    def change_to(self, after: "Metrics") -> str:
+        return f"{self.headline()} → {after.headline().partition(' ')[2]}"
+
 
 def percent(share: float) -> str:
     """Write a percentage with enough digits that an imperfect score never reads as 100."""
@@ -108,7 +111,7 @@ class Tally:
             )
             for name, (true, given, hits) in zip(self.names, counts.T)
         ]
-        scores = [figures.f1 for figures, occurs in zip(classes, counts.any(axis=0)) if occurs]
+        scores = [figures.f1 for figures, seen in zip(classes, counts.T) if seen.any()]
         return Metrics(
             loss, right / self._rows, _ratio(sum(scores), len(scores)), classes, confusion
         )

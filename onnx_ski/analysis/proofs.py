@@ -80,7 +80,8 @@ class Prover:
                     example,
                 )
         elif covering := self._covering(holds, ahead):
-            message = f"this clause never decides, because {self._lines(covering)} holds first wherever it does."
+            lines = self._lines(covering)
+            message = f"this clause never decides, because {lines} holds first wherever it does."
             yield finding(theory, rule, "shadowed", f"{message} Move it up.", example)
         yield from self._conflicts(rule, holds)
 
@@ -159,7 +160,7 @@ class Prover:
             )
         ):
             example = self.formulas.example(model, rule, *[other for other, _ in nevers])
-            message = "with this guarantee every class can be ruled out, and the host's answer then stands."
+            message = "with this guarantee every class can be ruled out, and then the host decides."
             yield finding(self.theory, rule, "conflict", message, example)
 
 

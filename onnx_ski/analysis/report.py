@@ -36,7 +36,7 @@ def verdict(evaluation: Evaluation) -> Verdict:
         chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
         detail = (
             f"{comparison.fixed:,} fixed and {comparison.broken:,} broken of {rows} ({chance}): "
-            f"{comparison.metrics.headline()} → {metrics.headline().partition(' ')[2]}."
+            f"{comparison.metrics.change_to(metrics)}."
         )
     elif comparison:
         title, detail = (

@@ -66,7 +66,7 @@ def _compare(patch: Patch, model: Model) -> Iterator[str]:
     acted = np.zeros(count, bool)
     if patch.theory.of_kind("weighted", *GUARANTEED):
         seen = Witness(patch).see(feeds)
-        acted = seen.holds[seen.witness.of_kind("weighted", *GUARANTEED)].any(axis=0)
+        acted |= seen.holds[seen.witness.of_kind("weighted", *GUARANTEED)].any(axis=0)
     if patch.theory.of_kind(*GUARANTEED):
         _require(not seen.violations(after, strictly=True).any(), "breaks a guarantee")
         guarded = int(seen.holds[seen.witness.of_kind(*GUARANTEED)].any(axis=0).sum())
@@ -82,7 +82,9 @@ def _compare(patch: Patch, model: Model) -> Iterator[str]:
         # Rounding can tip a near tie between huge scores, so a stray row is not a fault.
         is_kept = np.quantile(np.abs(new - old).max(axis=1), 0.9) <= tolerance
         _require(bool(is_kept), "differs from its host where no rule acts")
-        yield f"within {np.abs(new - old).max():.1g} of the original on {counted(int(same.sum()), 'probe row')} where no rule acts yet"
+        gap, rows = np.abs(new - old).max(), counted(int(same.sum()), "probe row")
+        match = f"within {gap:.1g} of" if gap else "equal to"
+        yield f"{match} the original on the {rows} where no rule acts yet"
 
 
 def _require(condition: bool, fault: str) -> None:

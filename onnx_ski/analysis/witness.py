@@ -1,6 +1,6 @@
 """Which rules hold on which rows, read crisply, and what the guarantees then demand.
 
-The demands are worked out here in numpy, apart from the guard's own nodes, so each checks the other.
+The demands are worked out in numpy, apart from the guard's own nodes, so each checks the other.
 """
 
 from collections.abc import Iterator
@@ -112,7 +112,7 @@ class Testimony:
             return self.bounds[2]
         # In a decision list, a later clause that also holds is meant to give way.
         demanded = self.by_class(witness.of_kind("always"), self.decides)
-        clash: Array = (demanded & self.barred).any(axis=0)
+        clash = np.asarray((demanded & self.barred).any(axis=0))
         if task != "multilabel":
             clash |= (demanded.sum(axis=0) > 1) | self.barred.all(axis=0)
         return clash
@@ -130,7 +130,7 @@ class Testimony:
             inside = (values[0] >= low.clip(max=limit.max / 2) - slack) & (
                 values[0] <= high.clip(-limit.max / 2) + slack
             )
-            return ~inside & self.holds[witness.of_kind(*GUARANTEED)].any(axis=0)  # type: ignore[no-any-return]
+            return ~inside & self.holds[witness.of_kind(*GUARANTEED)].any(axis=0)
         classes = np.arange(len(values))[:, None]
         is_given = (
             answers.decisions.T if answers.task == "multilabel" else classes == answers.decisions
@@ -138,21 +138,21 @@ class Testimony:
         is_possible = ~(values < 1e-6) if strictly else is_given
         if answers.task == "multilabel":
             on = self.by_class(witness.of_kind("always"), self.decides) & ~self.barred
-            return ((on & ~is_given) | (self.barred & is_possible)).any(axis=0)  # type: ignore[no-any-return]
+            return np.asarray(((on & ~is_given) | (self.barred & is_possible)).any(axis=0))
         others = (classes != witness.classes[self.winner]) & (self.winner != NO_RULE)
-        return ((self.barred | others) & ~self.barred.all(axis=0) & is_possible).any(axis=0)  # type: ignore[no-any-return]
+        return ((self.barred | others) & ~self.barred.all(axis=0) & is_possible).any(axis=0)
 
     def agreement(self, answers: Array) -> Array:
-        """For each rule and row, whether these labels or decisions are as the rule would have them."""
+        """For each rule and row, whether these labels or decisions are as the rule wants."""
         witness = self.witness
         if witness.patch.task == "regression":
             value, kinds = answers[:, 0], witness.kinds[:, None]
             is_close = np.isclose(value, self.values, rtol=1e-3, atol=1e-6)
             is_beyond = np.where(kinds == "floor", value > self.values, value < self.values)
-            return is_close | (is_beyond & np.isin(kinds, ("floor", "ceiling")))  # type: ignore[no-any-return]
+            return is_close | (is_beyond & np.isin(kinds, ("floor", "ceiling")))
         has_class = (
             answers.T[witness.classes] > 0
             if answers.ndim == 2
             else answers == witness.classes[:, None]
         )
-        return has_class != witness.opposes[:, None]  # type: ignore[no-any-return]
+        return has_class != witness.opposes[:, None]

@@ -53,7 +53,7 @@ def check(
     enforce: bool = False,
     **reading: Unpack[Reading],
 ) -> Checked:
-    """Find clauses that can never hold, are shadowed or repeat another, and guarantees that conflict.
+    """Find impossible, shadowed and repeated clauses, and guarantees that conflict.
 
     With `data`, also count how each clause fares. `model` supplies what only a model knows, such
     as the values of its text inputs.
@@ -109,7 +109,8 @@ def _alone(program: Program, choices: Choices, data: Any, reading: Reading) -> P
     known = Classes(len(names), tuple(names)).by_name(labels)
     if labels and not known:
         raise DataError(
-            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). {NAME_THE_CLASSES}"
+            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). "
+            + NAME_THE_CLASSES
         )
     others = [label for label in labels if label not in known]
     return rules_alone(program, replace(choices, classes=[*names, *others])) if others else patch

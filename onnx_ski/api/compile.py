@@ -37,7 +37,7 @@ def compile(
 ) -> Compiled:
     """Make a model with the input `features` and the output `truth`, a column for each class.
 
-    `omega` is KBANN's link weight. By default it is the least that provably keeps the rules' answers.
+    `omega` is KBANN's link weight. The default is one that provably keeps the rules' answers.
     """
     refuse_unknown(naming, Naming)
     refuse_overwrite(output, rules)

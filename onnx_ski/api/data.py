@@ -1,4 +1,4 @@
-"""Opens data for a model, taking the features' names from its header where nothing else has them."""
+"""Opens data for a model, whose features the header names if nothing else does."""
 
 import logging
 from dataclasses import replace
@@ -31,7 +31,7 @@ def open_data(patch: Patch, data: Data, reading: Reading, labels: Labels) -> Dat
 
 
 def named_by_header(patch: Patch, data: Data, reading: Reading) -> Patch | None:
-    """Give the patch with the header's names, or None if it has names or the data have no header."""
+    """Give the patch with the header's names, or None if it has names or there is no header."""
     declared = patch.program.declarations
     if declared.features or any(patch.choices.features or ()):
         return None

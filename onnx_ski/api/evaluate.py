@@ -90,7 +90,7 @@ def _baseline(patch: Patch, other: Opened, device: Device) -> Predictor:
     is_reordered = ours.names != known.names and sorted(ours.names) == sorted(known.names)
     if known.count != ours.count or (is_reordered and (known.declared or known.own)):
         raise ModelError(
-            f"{name} has other classes ({listing(known.names)}) than the model ({listing(ours.names)})."
+            f"{name} has the classes {listing(known.names)}, and not {listing(ours.names)}."
         )
     fed = {given.name for given in (*patch.schema.inputs, *patch.schema.side_inputs)}
     inputs = interface(Graph(other.model), "").inputs

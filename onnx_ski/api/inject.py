@@ -101,7 +101,7 @@ def inject(
     _warn(patch)
     verified = verify_model(patch, patched, verify)
     theory, classes = patch.theory, patch.classes
-    site = patch.layers.find(at) if patch.offered else (None, None)
+    site, tensor = patch.layers.find(at) if patch.offered else (None, None)
     return Injection(
         patched,
         written(patched, output),
@@ -112,7 +112,8 @@ def inject(
         ", ".join(patch.head.outputs),
         patch.task,
         dict(Counter(rule.kind for rule in theory.rules)),
-        *site,
+        site,
+        tensor,
         len(patch.truths(patch.parameters.calibration)),
         (len(patch.graph.nodes), len(patched.proto.graph.node)),
         (patch.graph.model.size(), patched.size()),

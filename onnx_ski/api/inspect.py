@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 from onnx_ski.api.opening import ModelLike, Naming, open_any, patch_of, refuse_unknown
+from onnx_ski.rules.features import TEXT
 from onnx_ski.surgery.graph import Graph
 from onnx_ski.surgery.head import Head, find_heads
 from onnx_ski.surgery.inputs import fixed_batch, interface
@@ -74,7 +75,7 @@ class Inspection:
 
 
 def inspect(model: ModelLike, **naming: Unpack[Naming]) -> Inspection:
-    """List a model's inputs, heads and layers and, if it is patched, its rules and their weights."""
+    """List a model's inputs, heads and layers, and any rules in it with their weights."""
     refuse_unknown(naming, Naming)
     opened = open_any(model)
     patch, graph = patch_of(opened, None, naming), Graph(opened.model)
@@ -82,7 +83,7 @@ def inspect(model: ModelLike, **naming: Unpack[Naming]) -> Inspection:
     heads = [patch.head] if is_chosen else find_heads(patch.graph, naming.get("task"))
     batch = fixed_batch(graph) or "N"
     inputs = {
-        given.name: f"{given.dtype.replace('object', 'text')} [{', '.join(str(size or '?') for size in (batch, *given.shape))}]"
+        given.name: f"{given.dtype.replace(TEXT, 'text')} [{_sizes(batch, *given.shape)}]"
         for given in interface(graph, "").inputs
     }
     summary = None
@@ -99,6 +100,10 @@ def inspect(model: ModelLike, **naming: Unpack[Naming]) -> Inspection:
         sites,
         summary,
     )
+
+
+def _sizes(*sizes: int | str | None) -> str:
+    return ", ".join(str(size or "?") for size in sizes)
 
 
 def _head(graph: Graph, head: Head) -> HeadSummary:
@@ -126,7 +131,7 @@ def _head(graph: Graph, head: Head) -> HeadSummary:
 
 def _patch(patch: Patch) -> PatchSummary:
     theory, learned, source = patch.theory, patch.learned, patch.program.source
-    weights, numbers = {}, []
+    weights, numbers = dict[str, list[float]](), []
     if learned and learned.is_trained:
         names = [*(truth.name for truth in patch.truths(learned.calibration)), "(bias)"]
         for name, row in zip(names, learned.weights.get("output", ())):

@@ -131,7 +131,7 @@ def _explained(
         blamed, holds = attributor.blame(take(batch.feeds, rows), before[rows], after[rows])
         reasons = {
             row: attributor.reasons(blamed[:, k], holds[:, k], batch, row)
-            for k, row in enumerate(rows)
+            for k, row in enumerate(rows.tolist())
         }
     names = attributor.witness.patch.classes.names
     return [

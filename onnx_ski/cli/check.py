@@ -40,8 +40,8 @@ def run(
         if result.clauses:
             printing.print_clauses(result.clauses, ("holds", "decides", "right"))
         if result.classes and result.confusion:
-            columns = [*result.classes, "(none)"]
+            concluded = [*result.classes, "(none)"]
             printing.print_confusion(
-                "What the rules conclude", result.classes, columns, result.confusion
+                "What the rules conclude", result.classes, concluded, result.confusion
             )
     raise Exit(int(strict and bool(result.findings)))

@@ -82,7 +82,8 @@ def _show(result: "Evaluation", report: Path | None) -> None:
             ]
             for e in comparison.examples[:_EXAMPLES]
         ]
-        title = f"{'Broken' if metrics else 'Changed'} rows ({len(rows)} of {comparison.broken or comparison.changed:,})"
+        total = comparison.broken or comparison.changed
+        title = f"{'Broken' if metrics else 'Changed'} rows ({len(rows)} of {total:,})"
         printing.print_table(
             title, ["row", "label", "before", "after", "why"], rows, words=(1, 2, 3, 4)
         )

@@ -25,7 +25,8 @@ def run(
     ]
     printing.print_facts(
         {
-            "Model": f"{result.model}: opset {result.opset}, {counted(result.nodes, 'node')}, {printing.size(result.bytes)}",
+            "Model": f"{result.model}: opset {result.opset}, {counted(result.nodes, 'node')}, "
+            + printing.size(result.bytes),
             "Inputs": "\n".join(f"{name}: {layout}" for name, layout in result.inputs.items()),
             "Heads": "\n".join(heads) or "none that gives one row of scores for each example",
         }

@@ -43,7 +43,7 @@ def print_json(result: object) -> None:
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    """Print names and values, leaving out the empty ones. Lines never wrap, so commands can be copied."""
+    """Print the names that have a value. Lines never wrap, so that commands can be copied."""
     shown = {name: value for name, value in facts.items() if value}
     width = max(map(len, shown)) + 2
     for name, value in shown.items():
@@ -107,7 +107,7 @@ def training_facts(training: "Training") -> dict[str, object]:
     return {
         "Trained": how if training.epochs else "nothing",
         "Host's say": training.truths and f"{training.say:g}, beside {training.truths} truths",
-        f"On {training.rows:,} rows": f"{before.headline()} → {after.headline().partition(' ')[2]}, "
+        f"On {training.rows:,} rows": f"{before.change_to(after)}, "
         f"loss {before.loss:.3g} → {after.loss:.3g} (the training rows, so evaluate on others)",
     }
 

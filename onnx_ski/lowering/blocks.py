@@ -130,8 +130,7 @@ class Blocks:
 
     def _column(self, values: Sequence[float]) -> Array:
         with np.errstate(over="ignore"):
-            column = np.array(values, np.float64).astype(self.dtype)[:, None]
-        return column
+            return np.array(values, np.float64).astype(self.dtype)[:, None]
 
     def _reduce(self, group: list[Node], operands: list[tuple[Node, ...]]) -> str:
         width = max(map(len, operands))

@@ -80,7 +80,7 @@ class Emitter:
 
     def matmul(self, a: Operand, b: Operand, **transposes: int) -> str:
         bias = [] if self.opset >= 11 else [np.zeros(1, np.float32)]
-        return self.op("Gemm", a, b, *bias, **transposes)
+        return self.op("Gemm", a, b, *bias, out="", **transposes)
 
     def clip(self, x: str, low: float, high: float, dtype: DTypeLike) -> str:
         ends = np.array(low, dtype), np.array(high, dtype)

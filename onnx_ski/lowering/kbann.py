@@ -19,7 +19,7 @@ _MOST_LINKS = 50_000_000
 
 
 class Unit(NamedTuple):
-    """Holds when at least `needed` antecedents are as wanted: each a truth, and whether it should hold."""
+    """Holds when at least `needed` of its antecedents are true or false, as each is marked."""
 
     antecedents: list[tuple[Node, bool]]
     needed: int

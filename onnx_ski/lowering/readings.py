@@ -44,7 +44,8 @@ class Reading:
             self.rows.owner = circuit.owners[node]
             op = circuit.ops[node]
             method = self.compare if op in COMPARISONS else getattr(self, f"read_{op}")
-            read[node] = method(node, *[read.get(arg) for arg in circuit.args[node]])
+            # A fuzzy selection's condition is read crisply, and so is missing here.
+            read[node] = method(node, *[read.get(arg, -1) for arg in circuit.args[node]])
 
     def compare(self, node: Node, left: Node, right: Node) -> Node:
         raise NotImplementedError
@@ -145,7 +146,7 @@ class Crisp(Reading):
         return rows.connect("min", [rows.apply("at_most", *pair) for pair in pairs])
 
     def _against(self, side: Node, row: Node, constant: float) -> tuple[Node, Node, Node]:
-        """Bring a constant into a feature's own type and units. Give the row, and the constant's ends."""
+        """Put a constant in a feature's own type and units, as the row and the constant's ends."""
         circuit, rows = self.circuit, self.rows
         if circuit.ops[side] == "unscaled" and math.isfinite(constant):
             mean, deviation = circuit.data[side]
@@ -185,7 +186,7 @@ class Fuzzy(Reading):
 
     def needs(self, roots: Iterable[Node]) -> list[Node]:
         """Read the conditions of selections crisply, and list the nodes left to read."""
-        circuit, seen, conditions = self.circuit, set(roots), []
+        circuit, seen, conditions = self.circuit, set(roots), list[Node]()
         for node in range(max(seen, default=-1), -1, -1):
             if node in seen:
                 is_selection = circuit.ops[node] == "select"

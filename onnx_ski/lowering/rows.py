@@ -23,7 +23,9 @@ class Rows(Dag):
         """Whether the node depends on the example, and not on constants and parameters alone."""
         known = self._varies
         for index in range(len(known), node + 1):
-            known.append(self.ops[index] == "column" or any([known[a] for a in self.args[index]]))
+            known.append(
+                self.ops[index] == "column" or any(map(known.__getitem__, self.args[index]))
+            )
         return known[node]
 
     def is_unit(self, node: Node) -> bool:
@@ -35,7 +37,7 @@ class Rows(Dag):
                 (slope, shift), inner = self.data[args[0]], self.ops[self.args[args[0]][0]]
                 known.append(shift <= 1 and (slope == 0 or (slope < 0 and inner == "abs")))
             elif op in ("min", "max") or (op == "affine" and self.data[index] == (-1, 1)):
-                known.append(all([known[arg] for arg in args]))
+                known.append(all(map(known.__getitem__, args)))
             else:
                 known.append(op == "clip" or op in TESTS)
         return known[node]

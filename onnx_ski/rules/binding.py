@@ -22,7 +22,7 @@ class Binding:
 
 def bind(program: Program, schema: Schema, positional: bool) -> Binding:
     by_position = positional or not schema.is_named
-    positions = {}
+    positions: dict[Predicate, list[int | None]] = {}
     for predicate in dict.fromkeys(clause.predicate for clause in program.rules):
         clauses = program.predicates[predicate]
         if predicate[1] == 1:
@@ -74,7 +74,7 @@ def _variable_name(term: Term) -> str:
 def _matches(names: Sequence[str], features: Names) -> list[int | None]:
     """Match a head's variables, less whichever shared suffix lets the most of them match."""
     given = {name for name in names if name}
-    shared = os.path.commonprefix([name[::-1] for name in given])[::-1]
+    shared = os.path.commonprefix([name[::-1] for name in given])[::-1]  # noqa: RUF071 (not paths)
     suffixes = [shared[start:] for start in range(len(shared), -1, -1)]
     if len(given) == 1:
         # A lone variable shares all of its name, and `AgeGroup` must not be taken for `Age`.

@@ -72,7 +72,8 @@ class Circuit(Dag):
     """The rules' logic, before a reading gives it numbers.
 
     Numbers: `constant`, `column`, `unscaled`, `parameter`, `count` (a truth as a number),
-    `select`, `highest` and the ARITHMETIC. Truths: the TRUTHS, where `holds` is a bare number as a goal,
+    `select`, `highest` and the ARITHMETIC.
+    Truths: the TRUTHS, where `holds` is a bare number as a goal,
     `weigh` is a goal with a trainable weight, and `level` squeezes a number into [0, 1].
     """
 

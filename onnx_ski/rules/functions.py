@@ -121,12 +121,12 @@ class _Prover:
         # A comparison that fails says something about order only if neither side can be NaN.
         numbers = {term for _, pair, held in facts if held for term in pair} | set(constants)
         opposite = {"less": "at_most", "at_most": "less", "equal": "differ", "differ": "equal"}
-        orders = [(op, *pair) for op, pair, held in facts if held]
+        orders = [(op, a, b) for op, (a, b), held in facts if held]
         orders += [
             (opposite[op], b, a) for op, (a, b), held in facts if not held and {a, b} <= numbers
         ]
         orders += [
-            ("less", *pair) for pair in pairwise(sorted(constants, key=circuit.data.__getitem__))
+            ("less", a, b) for a, b in pairwise(sorted(constants, key=circuit.data.__getitem__))
         ]
         above: dict[Node, set[Node]] = defaultdict(set)
         for op, low, high in orders:

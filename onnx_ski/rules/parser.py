@@ -201,7 +201,7 @@ def _explained(source: Source, error: UnexpectedInput) -> RuleError:
                 return source.error(place, message, hint)
     if not isinstance(error, UnexpectedToken):
         return source.error(offset, f"unexpected character {text[offset]!r}")
-    accepted = error.interactive_parser.accepts()
+    accepted = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
     if "STOP" in accepted and (at_end or "\n" in text[gap:offset]):
         hint = "End each clause with a full stop, and put a comma between its goals."
         return source.error(gap, "missing full stop", hint)

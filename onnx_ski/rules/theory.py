@@ -65,7 +65,7 @@ class Theory:
 
     def bindings(self) -> dict[str, str]:
         """Say which columns each feature that the rules read is, under the name that they use."""
-        read, names = set(self.read_by(self.rules)), {}
+        read, names = set(self.read_by(self.rules)), dict[int | None, str]()
         for predicate, features in self.binding.positions.items():
             for clause in self.program.predicates[predicate][:1] if features else ():
                 names |= {

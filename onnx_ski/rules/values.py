@@ -80,7 +80,8 @@ class Values:
     def atom_hint(self, atom: str) -> str:
         if (index := self.schema.names.find(atom)) is not None:
             name = self.schema.features[index].name or ""
-            return f"A variable starts with a capital letter. Did you mean '{name[0].upper()}{name[1:]}'?"
+            meant = name[0].upper() + name[1:]
+            return f"A variable starts with a capital letter. Did you mean '{meant}'?"
         return "A variable starts with a capital letter, and a category needs one_hot or coded."
 
     def compare(self, symbol: str, left: Value, right: Value, at: tuple[Term, ...]) -> Node:

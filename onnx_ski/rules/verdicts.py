@@ -31,7 +31,7 @@ def _any_holds(theory: Theory, kind: str, place: Mapping[str, int], count: int) 
 
 
 def offsets(theory: Theory, place: Mapping[str, int], count: int, one_logit: bool) -> list[Node]:
-    """What the weighted rules add to each logit. A lone logit is the second class less the first."""
+    """What weighted rules add to each logit. A lone logit is the second class less the first."""
     circuit = theory.circuit
     totals = []
     for group in _by_class(theory.of_kind("weighted"), place, count):

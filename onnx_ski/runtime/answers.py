@@ -18,7 +18,7 @@ NO_ANSWER = -1
 
 
 def sigmoid(logits: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -logits))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def softmax(logits: Array) -> Array:
@@ -26,7 +26,7 @@ def softmax(logits: Array) -> Array:
     limit, turned = np.finfo(logits.dtype).max / 2, np.ascontiguousarray(logits.T)
     finite = turned.clip(-limit, limit)
     powers = np.exp(finite - finite.max(axis=0))
-    return (powers / powers.sum(axis=0)).T  # type: ignore[no-any-return]
+    return (powers / powers.sum(axis=0)).T
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def looked_up(cells: Cells, meaning: Callable[[str], Any]) -> Array:
         except LookupError as error:
             message = error.args[0] if text else "the cell is empty. Fill it in, or remove the row."
             raise BadCell(first(which == index), message) from None
-    return np.array(found, object if isinstance(found[0], str) else None)[which]  # type: ignore[no-any-return]
+    return np.array(found, object if isinstance(found[0], str) else None)[which]
 
 
 def _is_text(cells: Any) -> bool:

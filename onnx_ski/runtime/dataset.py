@@ -1,6 +1,6 @@
 """Reads a data file in batches, as the model's inputs and the labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
@@ -27,12 +27,7 @@ class Dataset:
     def __init__(self, patch: Patch, data: Data, options: DataOptions, labels: Labels) -> None:
         self.patch, self.schema = patch, patch.schema
         table = open_table(data, expectation(self.schema), options)
-        names = None
-        if labels != "ignored":
-            names = patch.classes.names if patch.task == "multilabel" else ()
-            names = (
-                [f"y{k}" for k in range(patch.head.width)] if patch.task == "regression" else names
-            )
+        names = None if labels == "ignored" else _label_columns(patch)
         try:
             self.matching: Matching = match(table, self.schema, options, names)
         except DataError:
@@ -92,7 +87,7 @@ class Dataset:
             raise self.matching.table.error(row, column, message) from None
 
     def _batch(self, chunk: Chunk) -> Batch:
-        count, written = len(chunk.rows), {}
+        count, written = len(chunk.rows), dict[str, Cells]()
         inputs = {given.name: given for given in (*self.schema.inputs, *self.schema.side_inputs)}
         feeds = {}
         for name, key in self.matching.arrays.items():
@@ -109,9 +104,7 @@ class Dataset:
                     for target, row in zip(feature.columns, encoded):
                         turned[target.tensor][target.position] = row
         for name, matrix in turned.items():
-            feeds[name] = np.ascontiguousarray(matrix.T).reshape(
-                count, *map(int, inputs[name].shape)
-            )  # type: ignore[arg-type]
+            feeds[name] = _shaped(np.ascontiguousarray(matrix.T), inputs[name].shape)
         return Batch(chunk.rows, feeds, self._labels(chunk) if self.has_labels else None, written)
 
     def _whole_input(self, given: Input, array: Array, written: dict[str, Cells]) -> Array:
@@ -135,7 +128,7 @@ class Dataset:
                     feature, flat[:, feature.columns[0].position]
                 )
         shape = array.shape[1:] if given.width is None else given.shape
-        return cells.converted(flat, given.dtype).reshape(len(array), *map(int, shape))  # type: ignore[arg-type]
+        return _shaped(cells.converted(flat, given.dtype), shape)
 
     def _encoded(self, feature: Feature, values: Cells) -> tuple[Array, Cells]:
         """Give a row for each of the feature's columns, and the values as the file means them."""
@@ -149,7 +142,7 @@ class Dataset:
         return cells.converted(_scaled(feature, raw), dtype)[None], raw
 
     def _value(self, feature: Feature, text: str) -> str:
-        """Find the declared value or alias that a cell means, whatever its case or number format."""
+        """Find the declared value or alias that a cell means, whatever its case or format."""
         options = [
             *feature.values,
             *(a for a in self.schema.aliases if self.schema.meanings(feature, a)),
@@ -219,10 +212,20 @@ class Dataset:
         return cells.looked_up(column, index)
 
 
+def _label_columns(patch: Patch) -> Sequence[str]:
+    if patch.task == "regression":
+        return [f"y{k}" for k in range(patch.head.width)]
+    return patch.classes.names if patch.task == "multilabel" else ()
+
+
 def _scaled(feature: Feature, raw: Array) -> Array:
     if feature.scaler is None:
         return raw
     return (raw.astype(np.float64) - feature.scaler[0]) / feature.scaler[1]
+
+
+def _shaped(rows: Array, shape: Sequence[int | None]) -> Array:
+    return rows.reshape(len(rows), *(size or -1 for size in shape))
 
 
 def _parts(wanted: Wanted, column: Cells) -> list[Cells]:

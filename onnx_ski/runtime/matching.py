@@ -78,7 +78,7 @@ def feature_titles(
 def match(
     table: Table, schema: Schema, options: DataOptions, labels: Sequence[str] | None
 ) -> Matching:
-    """`labels` is None if none are needed, and has a name for each column of a multi-label target."""
+    """`labels` is None if none are needed, and else names the columns of a wide target."""
     table, arrays = _match_arrays(table, schema)
     features = [feature for feature in _fed(schema) if feature.columns[0].tensor not in arrays]
     covered = {column.tensor for feature in features for column in feature.columns} | arrays.keys()
@@ -199,7 +199,8 @@ def _by_name(
                 name, header.exact, f"Its columns are: {listing(filter(None, titles))}."
             )
             raise DataError(
-                f"{table.name} has no column '{name}'. {hint} To rename them, give --header --columns."
+                f"{table.name} has no column '{name}'. {hint} "
+                "To rename them, give --header --columns."
             )
         if titles.count(titles[column]) > 1:
             raise DataError(f"{table.name} has two columns called '{titles[column]}'. Remove one.")

@@ -25,7 +25,7 @@ def build(patch: Patch) -> Model:
         model, undo = patch.graph.model.copy(), None
     else:
         model, undo = _spliced(patch)
-    source, calibration = patch.program.source, patch.learned and patch.learned.calibration
+    source, calibration = patch.program.source, patch.learned.calibration if patch.learned else None
     record = Record(source.name, source.text, patch.choices, calibration, patch.host_trained, undo)
     write_record(model.proto, record)
     return model
@@ -55,7 +55,7 @@ def _spliced(patch: Patch) -> tuple[Model, Undo]:
             f"the model already uses the name {listing(taken)}. Rename the side input."
         )
     axis = next(iter(graph.inputs[0].type.tensor_type.shape.dim), None)
-    return splice.finish(side_inputs, axis and (axis.dim_value or axis.dim_param or None))
+    return splice.finish(side_inputs, (axis.dim_value or axis.dim_param or None) if axis else None)
 
 
 def _resealed(patch: Patch, splice: Splice, scores: str, before: str, after: str) -> str:

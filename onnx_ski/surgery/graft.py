@@ -30,7 +30,7 @@ class Graft:
         self._truths: dict[str, str] = {}
 
     def join_layers(self) -> None:
-        """Compute the truths, and feed them to each join that is not a side product on the scores."""
+        """Compute the truths, and feed each join but a side product on the scores."""
         patch, emit, learned, graph = self.patch, self.emit, self.learned, self.patch.graph
         entries = [
             graph.maker[join.product] if join.node is None else join.node
@@ -83,7 +83,7 @@ class Graft:
         total = self._side_product(join, product)
         source = self.patch.graph.nodes[self.patch.graph.maker[join.product]]
         if source.op_type == "DequantizeLinear" and not source.domain and len(source.input) > 2:
-            # Rounding again lets the next layer stay an integer kernel, and changes nothing at zero.
+            # Rounding again keeps the next layer an integer kernel, and changes nothing at zero.
             for step in ("QuantizeLinear", "DequantizeLinear"):
                 total = self.emit.op(step, total, *source.input[1:])
         attach(total)

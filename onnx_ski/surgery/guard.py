@@ -21,7 +21,7 @@ def offset_nodes(patch: Patch) -> list[Node]:
 
 
 def _limit(patch: Patch) -> float:
-    """The largest logit on a guarded row. A softmax can subtract twice this from it, and stay finite."""
+    """The largest logit on a guarded row. Less twice itself, it is still finite in a softmax."""
     types = ("float32", patch.head.dtype, *patch.head.later_types)
     exponent = min(np.finfo(dtype).maxexp for dtype in types)
     # A power of two makes the arithmetic that selects it exact.

@@ -58,7 +58,7 @@ def _encoders(graph: Graph, inputs: list[Input]) -> dict[Column, Feature]:
     Rules read that node's output, so a patch compares no strings of its own.
     """
     carried = {given.name: given.columns() for given in inputs if given.dtype == TEXT}
-    encoders = {}
+    encoders: dict[Column, Feature] = {}
     for node in graph.nodes if carried else ():
         if not node.input or node.input[0] not in carried:
             continue

@@ -144,7 +144,7 @@ class Layers:
         )
 
     def dense_products(self) -> dict[str, int]:
-        """For each float dense layer that reads a hidden matrix, its output and that matrix's width."""
+        """For each float dense layer on a hidden matrix, its output and that matrix's width."""
         graph = self.graph
         after = graph.downstream(layer.activation for layer in self.hidden)
         nodes = [

@@ -28,7 +28,8 @@ def open_logits(emit: Emitter, graph: Graph, head: Head, scores: str) -> str:
         return scores
 
     def logarithm(probabilities: str) -> str:
-        return emit.op("Log", emit.op("Max", probabilities, np.finfo(head.dtype).tiny[...]))
+        tiny = np.array(np.finfo(head.dtype).tiny)
+        return emit.op("Log", emit.op("Max", probabilities, tiny))
 
     if head.activation == "Sigmoid":
         rest = emit.op("Sub", np.ones((), head.dtype), scores)
@@ -45,7 +46,7 @@ def _linear_logits(emit: Emitter, graph: Graph, head: Head, node: NodeProto) -> 
     logits = emit.op("Gemm", features, weights[-head.width :].T.copy(), bias[-head.width :])
     if head.width > 1 and attribute(node, "post_transform") == "LOGISTIC":
         # One class against the rest: sigmoids, normalised, are a softmax of their logarithms.
-        tiny = np.finfo(np.float32).tiny[...]
+        tiny = np.array(np.finfo(np.float32).tiny)
         return emit.op("Log", emit.op("Max", emit.op("Sigmoid", logits), tiny))
     return logits
 

@@ -50,7 +50,7 @@ class Differences:
         return [float(f"{width:.4g}") if width > 1e-30 else 1.0 for width in widths]
 
     def units(self, written: Array) -> Array:
-        """Give each trainable number the size of a natural step: its feature's spread, for a threshold."""
+        """Give each trainable number a natural step: for a threshold, its feature's spread."""
         circuit = self._patch.theory.circuit
         units = np.where(written == 0, 1, np.abs(written)) / 4
         for node, spread in zip(self._nodes, self._spread):

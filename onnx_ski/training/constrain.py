@@ -1,4 +1,4 @@
-"""Trains a host's own weights under rules that act in the loss alone, so the graph gains no node."""
+"""Trains a host's own weights under rules that act in the loss alone, and so add no node."""
 
 import logging
 

@@ -98,7 +98,7 @@ class Contest:
         return result.trainer.repeat(draw, rates, self.held)
 
     def finish(self, result: Result) -> dict[str, Array]:
-        """Give the winner's weights, from all rows unless there are plenty without the held-back."""
+        """Give the winner's weights, from all rows unless the others are plenty."""
         if max(len(self.labels), result.trainer.rows) > 2 * _ENOUGH_ROWS or result.trainer.is_heavy:
             return result.run.weights
         engine = self.on_all_rows(result)
@@ -111,8 +111,8 @@ class Contest:
         if task == "regression":
             return fit.losses
         if task == "multiclass":
-            return fit.logits.argmax(axis=1) != labels  # type: ignore[no-any-return]
-        return ((fit.logits > 0) != labels.reshape(len(labels), -1)).mean(axis=1)  # type: ignore[no-any-return]
+            return fit.logits.argmax(axis=1) != labels
+        return ((fit.logits > 0) != labels.reshape(len(labels), -1)).mean(axis=1)
 
     def error_rate(self, overall: Fit) -> float:
         return float(self.mistakes(overall, self.sample).mean())
@@ -127,7 +127,7 @@ class Contest:
         return max(float(-(shares * np.log(shares.clip(1e-12))).sum()), 1e-6)
 
     def is_no_worse(self, new: Fit, old: Fit) -> bool:
-        """Whether the held-back rows, allowing for chance, show no harm in going from old to new."""
+        """Whether the held-back rows, allowing for chance, show no harm in the change."""
         change = new.losses.astype(np.float64) - old.losses
         errors = self.mistakes(new, self.held).astype(float) - self.mistakes(old, self.held)
         error = change.std() / len(change) ** 0.5

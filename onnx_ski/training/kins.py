@@ -77,9 +77,7 @@ def _undecided(patch: Patch, rows: Batch, labels: Array) -> Array | slice:
     theory, is_settled = patch.theory, np.zeros(len(labels), bool)
     guarantees = theory.of_kind("always", "never")
     if guarantees and patch.task == "regression":
-        is_settled = (
-            crisp_probe(patch, [rule.holds for rule in guarantees]).read(rows.feeds).any(axis=1)
-        )
+        is_settled |= crisp_probe(patch, [r.holds for r in guarantees]).read(rows.feeds).any(axis=1)
     elif guarantees and patch.task != "multilabel":
         touched, barred = ruled_out(
             theory, theory.place(patch.classes, guarantees), patch.classes.count

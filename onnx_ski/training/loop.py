@@ -47,7 +47,7 @@ def hold_back(labels: Array, seed: int) -> tuple[Array, Array]:
     count = len(labels)
     if count < _FEWEST_ROWS:
         raise DataError(
-            f"training needs at least {_FEWEST_ROWS} rows, and the data have {counted(count, 'row')}."
+            f"training needs at least {_FEWEST_ROWS} rows, and has {counted(count, 'row')}."
         )
     order = np.random.default_rng(seed).permutation(count)
     order = order[np.argsort(labels[order], kind="stable")] if labels.ndim == 1 else order

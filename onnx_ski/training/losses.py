@@ -79,14 +79,15 @@ def class_weights(patch: Patch, labels: Array, settings: Settings) -> Array:
         raise TrainingError("a regression has no classes to weigh. Leave --class-weights out.")
     if chosen == "balanced":
         shares = label_matrix(patch, labels).mean(axis=0).clip(1 / len(labels))
-        return (1 - shares) / shares if patch.task == "multilabel" else 1 / (count * shares)  # type: ignore[no-any-return]
+        return (1 - shares) / shares if patch.task == "multilabel" else 1 / (count * shares)
     if isinstance(chosen, str):
         raise TrainingError("--class-weights is 'balanced', or pairs such as deny=2,approve=1.")
     weights, places = np.ones(count), patch.classes.indices([str(name) for name in chosen])
     for name, weight in chosen.items():
         if str(name) not in places:
             raise TrainingError(
-                f"unknown class '{name}' in --class-weights. {suggestion(str(name), patch.classes.names)}"
+                f"unknown class '{name}' in --class-weights. "
+                + suggestion(str(name), patch.classes.names)
             )
         if not 0 <= weight < 1e30:
             raise TrainingError(f"the weight of '{name}' must be zero or more, not {weight}.")

@@ -30,7 +30,7 @@ NEW_WEIGHT_RATE = 10.0
 
 @dataclass(frozen=True)
 class Objective:
-    """The graph's outputs are `loss`, `fit` (the loss less its penalty) and `logits`, row by row."""
+    """The outputs are `loss`, `fit` (the loss less its penalty) and `logits`, row by row."""
 
     model: ModelProto
     # The initializers to train, each with a factor on the learning rate.

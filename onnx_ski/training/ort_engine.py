@@ -100,7 +100,8 @@ class OrtEngine:
             emit.fresh(hint) for hint in ("rows", "noise", "rate", "weights", "mean", "square")
         ]
         rows, noise, rate, weights, mean, square = names
-        inputs = [_declared(*pair) for pair in zip(names, [*self._picks, flat, flat, flat])]
+        examples: list[Array] = [*self._picks, flat, flat, flat]
+        inputs = [_declared(name, values) for name, values in zip(names, examples)]
         for picked, tables in ((rows, objective.data), (noise, objective.noise)):
             for name, values in tables.items():
                 inputs.append(_declared(self._prefix + name, values))

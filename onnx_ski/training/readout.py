@@ -20,7 +20,7 @@ def with_ones(truths: Array) -> Array:
 
 def informative(offered: list[Truth], values: Array, keeps_all: bool) -> list[int]:
     """Keep each class's truth, and the others unless the data show them constant or repeated."""
-    kept, seen = [], set()
+    kept, seen = [], set[int]()
     for index, (truth, column) in enumerate(zip(offered, np.ascontiguousarray(values.T))):
         forms = {hash(column.tobytes()), hash((1 - column).tobytes())}
         if truth.label is not None or keeps_all or (np.ptp(column) > 0 and seen.isdisjoint(forms)):
@@ -50,7 +50,7 @@ def specificity(holds: Array) -> Array:
     """Count, for each class's rule, the other rules that hold whenever it does, and more often."""
     counts = holds.T.astype(np.float64) @ holds
     own = np.diag(counts)
-    return ((counts == own[:, None]) & (own[None] > own[:, None])).sum(axis=1)  # type: ignore[no-any-return]
+    return ((counts == own[:, None]) & (own[None] > own[:, None])).sum(axis=1)
 
 
 def class_columns(patch: Patch, names: list[str], holds: Array, labels: Array) -> dict[int, int]:

@@ -30,7 +30,7 @@ class Verdicts:
 
     @property
     def constrained(self) -> Array:
-        return ~self.allowed.all(axis=1)
+        return ~np.asarray(self.allowed.all(axis=1))
 
     @property
     def is_constraining(self) -> bool:
@@ -63,7 +63,7 @@ def weigh_rules(holds: Array, is_covered: Array, labels: Array) -> Verdicts:
 
 
 def semantic_loss(allowed: Array, targets: Array) -> Loss:
-    """Cross-entropy where there is a label, less the logarithm of the probability that is allowed."""
+    """Cross-entropy where there is a label, less the log of the probability that is allowed."""
 
     def loss(into: Feeding, logits: str) -> str:
         emit = into.emit

@@ -59,7 +59,7 @@ class Trial:
 
     @property
     def is_scout(self) -> bool:
-        """Whether only the output layer's new weights move, over tensors that are all computed ahead."""
+        """Whether only the output layer's new weights move, with all else computed ahead."""
         return not (self.host_weights or self.dropout or self.joins_hidden or self.trains_numbers)
 
     def starting_from(self, output_weights: Array | None) -> "Trial":

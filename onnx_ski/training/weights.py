@@ -81,7 +81,8 @@ def weights_to_train(patch: Patch, scope: Scope) -> list[str]:
         cause = "they are quantised, or sealed inside an operator"
         cause = "another output or a rule depends on them all" if weights else cause
         raise TrainingError(
-            f"the model's own weights cannot be trained: {cause}. Inject rules, and use --train rules."
+            f"the model's own weights cannot be trained: {cause}. "
+            "Inject rules, and use --train rules."
         )
     if held := [name for name in weights if name in needed]:
         log.warning(

@@ -63,7 +63,10 @@ def test_a_conflicts_example_row_really_shows_it():
 
 
 def test_bounds_that_cross_conflict():
-    rules = ":- features([X]).\nalways(output >= X).\nalways(output =< 5) :- X > 1.\nalways(output =< 9) :- X < 1."
+    rules = """:- features([X]).
+        always(output >= X).
+        always(output =< 5) :- X > 1.
+        always(output =< 9) :- X < 1."""
     (found,) = onnx_ski.check(rules).findings
     assert (found.fault, found.line, float(found.example["X"]) > 5) == ("conflict", 3, True)
 
@@ -89,7 +92,8 @@ def test_a_strict_bound_on_an_integer_column_is_caught_by_the_data():
 
 
 def test_extracted_rules_are_checked_with_no_declarations():
-    rules = "iris(PetalLength1, PetalWidth1, setosa) :- PetalWidth1 < 1.\niris(PetalLength2, PetalWidth2, virginica) :- PetalLength2 > 1.5."
+    rules = """iris(PetalLength1, PetalWidth1, setosa) :- PetalWidth1 < 1.
+        iris(PetalLength2, PetalWidth2, virginica) :- PetalLength2 > 1.5."""
     checked = onnx_ski.check(rules, IRIS_CSV)
     assert [found.fault for found in checked.findings] == ["overlap"]
     assert ":- ordered." in checked.findings[0].message

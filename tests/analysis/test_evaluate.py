@@ -32,7 +32,9 @@ WIDTH, SEPAL = IRIS[:, 3], IRIS[:, 1]
 MEDDLING = (
     IRIS_HEADER
     + IRIS_CLASSES
-    + "never(virginica) :- PetalWidth > 2.3.\n50 :: class(versicolor) :- SepalWidth > 4.\nalways(virginica) :- PetalWidth > 1.7."
+    + "never(virginica) :- PetalWidth > 2.3.\n"
+    + "50 :: class(versicolor) :- SepalWidth > 4.\n"
+    + "always(virginica) :- PetalWidth > 1.7."
 )
 
 
@@ -171,7 +173,8 @@ def hostile_files():
     names = ", ".join(f"'{name}'" for name in HOSTILE)
     rules = (
         IRIS_HEADER
-        + f":- classes([{names}]).\nalways('{HOSTILE[0]}') :- /* </code><img src=x> */ PetalWidth > 2."
+        + f":- classes([{names}]).\n"
+        + f"always('{HOSTILE[0]}') :- /* </code><img src=x> */ PetalWidth > 2."
     )
     onnx_ski.inject(MLP, rules, "patched.onnx")
     pd.read_csv(IRIS_CSV).assign(Species=np.array(HOSTILE)[IRIS_LABELS]).to_csv(

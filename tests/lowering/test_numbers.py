@@ -142,7 +142,8 @@ EVERY_FORM = (
 :- standardised(SepalWidth, 3, 0.4), trainable(class).
 pick(X, R) :- X < 1, R is X.
 pick(X, R) :- X >= 1, R is abs(X - 3).
-odd :- pick(PetalWidth, R), R * SepalWidth / PetalLength =< min(SepalLength, 2) + max(R, PetalLength) + R.
+odd :- pick(PetalWidth, R),
+    R * SepalWidth / PetalLength =< min(SepalLength, 2) + max(R, PetalLength, 0) + R.
 class(setosa) :- odd, PetalLength = 1, SepalLength \= 2, 1 =< (PetalWidth > 1) + (odd).
 1.5 :: class(versicolor) :- \+ odd.
 never(setosa) :- odd ; PetalLength = 2.

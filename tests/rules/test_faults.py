@@ -1,4 +1,4 @@
-"""A faulty rule file gets its place, its cause and a way out, and a saved one reads like a typed one."""
+"""A fault gets its place, its cause and a way out, and a resaved file reads like a clean one."""
 
 import subprocess
 import sys

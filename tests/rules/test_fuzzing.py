@@ -14,126 +14,27 @@ import onnx_ski
 from tests import oracle
 from tests.hosts import RULES, dense
 
-WORDS = [
-    r":-",
-    r"←",
-    r".",
-    r",",
-    r";",
-    r"(",
-    r")",
-    r"[",
-    r"]",
-    r"\+",
-    r"not",
-    r"->",
-    r"::",
-    r"=",
-    r"\=",
-    r"<",
-    r">",
-    r"=<",
-    r">=",
-    r"is",
-    r"in",
-    r"not_in",
-    r"..",
-    r"+",
-    r"-",
-    r"*",
-    r"/",
-    r"abs",
-    r"min",
-    r"max",
-    r"member",
-    r"call",
-    r"true",
-    r"false",
-    r"class",
-    r"output",
-    r"always",
-    r"never",
-    r"features",
-    r"classes",
-    r"one_hot",
-    r"coded",
-    r"standardised",
-    r"run",
-    r"alias",
-    r"scale",
-    r"tensor",
-    r"side_input",
-    r"trainable",
-    r"ordered",
-    r"unordered",
-    r"unused",
-    r"drop_first",
-    r"p",
-    r"q",
-    r"a",
-    r"b",
-    r"c",
-    r"c0",
-    r"'x\\'",
-    r"'[]'",
-    r"','",
-    r"'->'",
-    r"'-'",
-    r"'+'",
-    r"'is'",
-    r"'\\+'",
-    r"A",
-    r"B",
-    r"C",
-    r"D",
-    r"X",
-    r"_",
-    r"0",
-    r"1",
-    r"-1",
-    r"2.5",
-    r"1e999",
-    r"1e-320",
-    r"99999999999999999999",
-    r"h1",
-    r"%",
-    r"/*",
-    r"'",
-    r"é",
-    r"年",
-]
+WORDS = r"""
+    :- ← . , ; ( ) [ ] \+ not -> :: = \= < > =< >= is in not_in .. + - * / abs min max member call
+    true false class output always never features classes one_hot coded standardised run alias scale
+    tensor side_input trainable ordered unordered unused drop_first p q a b c c0 'x\\' '[]' ',' '->'
+    '-' '+' 'is' '\\+' A B C D X _ 0 1 -1 2.5 1e999 1e-320 99999999999999999999 h1 % /* ' é 年
+""".split()
 HEADER = ":- features([A, B, C, D]), classes([a, b, c]).\n"
 SEEDS = [
     *(path.read_text() for path in sorted(RULES.glob("*.pl"))),
     *(oracle.source(oracle.Generator(seed).program()) for seed in range(3)),
-    ":- features([A, B, C]), one_hot(A, [a, b, c], drop_first), coded(B, [a = 1, b]), standardised(C, 1, 2), "
+    ":- features([A, B, C]), one_hot(A, [a, b, c], drop_first), coded(B, [a = 1, b]), "
+    "standardised(C, 1, 2), "
     "side_input(X), tensor(D, h1, 1), scale(C, 2), trainable(p), alias(q, [a, b]).\n"
-    "p(a, 1). p(b, 2) :- C > 1, X. 2 :: class(0) :- p(A, R), R < B. never(1) :- A = B ; D > 0 ; A \\= q.",
-    ":- features([A, B, C, D]).\noutput(Y) :- A > 1, Y is B * 2. output(3). always(output >= C) :- D in [0, 1].",
+    "p(a, 1). p(b, 2) :- C > 1, X. 2 :: class(0) :- p(A, R), R < B. "
+    "never(1) :- A = B ; D > 0 ; A \\= q.",
+    ":- features([A, B, C, D]).\noutput(Y) :- A > 1, Y is B * 2. output(3). "
+    "always(output >= C) :- D in [0, 1].",
 ]
-NAMES = [
-    "p",
-    "q",
-    "class",
-    "always",
-    "never",
-    "abs",
-    "min",
-    "member",
-    "call",
-    "'=<'",
-    "'+'",
-    "'-'",
-    "'/'",
-    "','",
-    "';'",
-    "'->'",
-    "'is'",
-    "in",
-    "'[]'",
-    "'..'",
-    "not",
-]
+NAMES = r"""
+    p q class always never abs min member call '=<' '+' '-' '/' ',' ';' '->' 'is' in '[]' '..' not
+""".split()
 TERMS = st.recursive(
     st.sampled_from(
         [

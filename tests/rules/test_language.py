@@ -93,7 +93,7 @@ def ten_calls(helper, count):
         ),
         ("p(A, B, 1) :- A. p(A, B, 1) :- B. p(A, B, 0) :- \\+ A, \\+ B.", lambda a, b: a | b),
         (
-            "p(A, B, R) :- A < B, R is B. p(A, B, R) :- B =< A, R is A. p(A, B, R) :- A = B, R is B.",
+            "p(A, B, R) :- A < B, R is B. p(A, B, R) :- B =< A, R is A. p(A, B, B) :- A = B.",
             np.maximum,
         ),
         (

@@ -27,7 +27,7 @@ def random_guarantees(seed, classes):
     ]
 
 
-def written(guarantees):
+def written(guarantees, names="ABCD"):
     lines = [
         ":- features([A, B, C, D]).",
         "class(0) :- A / B > 0.5, C < 1.",
@@ -35,7 +35,7 @@ def written(guarantees):
     ]
     for kind, label, goals in guarantees:
         lines.append(
-            f"{kind}({label}) :- {', '.join(f'{oracle.FEATURES[f]} {op} {c}' for f, op, c in goals)}."
+            f"{kind}({label}) :- {', '.join(f'{names[f]} {op} {c}' for f, op, c in goals)}."
         )
     return lines
 
@@ -113,7 +113,9 @@ def test_never_leaves_the_order_of_the_other_classes_alone():
 
 def test_a_learned_rule_never_turns_a_finite_output_into_nan():
     host = dense(between="Tanh")
-    rules = ":- features([A, B, C, D]).\nclass(0) :- A / B > 0.5, (A - A) * C < 1, D.\nclass(1) :- A * B = C / D."
+    rules = """:- features([A, B, C, D]).
+        class(0) :- A / B > 0.5, (A - A) * C < 1, D.
+        class(1) :- A * B = C / D."""
     rows = np.vstack([oracle.rows(0, 300, [0, 3e38]), [[np.inf, 0, 0, 0], [0, 0, -np.inf, 0]]])
     before, after = scores(host, rows), scores(onnx_ski.inject(host, rules, at="hidden1"), rows)
     is_finite = np.isfinite(before).all(axis=1)

@@ -1,4 +1,4 @@
-"""Faults that have been reported against other ONNX tools, and hosts that are awkward in other ways."""
+"""Faults that have been reported against other ONNX tools, and other awkward hosts."""
 
 import numpy as np
 import onnx
@@ -238,7 +238,8 @@ def test_a_guarantee_on_a_hidden_tensor_reads_it_as_the_host_computes_it():
     rules = (
         IRIS_HEADER
         + IRIS_CLASSES
-        + ":- tensor(Unit, 'h2', 1).\nclass(setosa) :- PetalWidth < 1.\nnever(virginica) :- Unit > {}."
+        + ":- tensor(Unit, 'h2', 1).\nclass(setosa) :- PetalWidth < 1.\n"
+        + "never(virginica) :- Unit > {}."
     )
     exposed = dense()
     exposed.graph.output.append(helper.make_tensor_value_info("h2", 1, ["N", 8]))

@@ -148,7 +148,9 @@ def test_the_most_specific_rule_speaks_and_the_labels_have_the_last_word():
 
 
 def test_kbann_has_links_of_omega_and_trains_beyond_its_rules():
-    rules = ":- features([A, B, C, D]), classes([no, yes]).\nclass(yes) :- A > 0, \\+ B > 0.\nclass(no) :- \\+ class(yes)."
+    rules = """:- features([A, B, C, D]), classes([no, yes]).
+        class(yes) :- A > 0, \\+ B > 0.
+        class(no) :- \\+ class(yes)."""
     network = onnx_ski.compile(rules, logic="kbann", omega=4)
     assert sorted(weights_of(network)["ski/level1.weight"].ravel()) == [-4, 0, 0, 0, 0, 4]
     assert weights_of(network)["ski/level1.bias"].tolist() == [-2]

@@ -228,9 +228,7 @@ def test_the_constraining_losses_have_the_right_gradients():
 
 def test_trainable_numbers_have_the_right_gradients():
     objective = iris_objective(
-        dense(),
-        "rules",
-        rules=IRIS_RULES.read_text() + ":- trainable(class).",
+        dense(), "rules", rules=IRIS_RULES.read_text() + ":- trainable(class)."
     )
     found = TorchEngine(objective, "cpu").gradients(ROWS)
     assert found["objective/numbers"].any()
@@ -266,10 +264,12 @@ def test_an_operator_that_no_engine_can_pass_is_named(caplog):
 def test_injecting_and_default_fine_tuning_never_import_torch():
     program = (
         "import sys, onnx_ski\n"
-        f"onnx_ski.inject({str(MLP)!r}, {str(IRIS_RULES)!r}, at='hidden1', data={str(IRIS_CSV)!r})\n"
+        "onnx_ski.inject(*sys.argv[1:3], at='hidden1', data=sys.argv[3])\n"
         "sys.exit('torch' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", program, MLP, IRIS_RULES, IRIS_CSV]).returncode == 0
+    )
 
 
 def test_two_torchrun_processes_give_the_weights_that_one_gives(tmp_path):
