@@ -16,7 +16,8 @@ PathLike = str | os.PathLike[str]
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open a hidden file beside `path`, which takes its place only if the block succeeds."""
     target = path.resolve()
-    if target.exists() and not target.is_file():
+    is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    if is_stream or (target.exists() and not target.is_file()):
         raise SkiError(f"cannot write {path}: it is not a regular file. Give a file name.")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:

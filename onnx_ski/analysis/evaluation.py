@@ -124,9 +124,10 @@ class Comparer:
             return np.zeros(len(before), bool), np.zeros(len(before), bool)
         if self.patch.task == "regression":
             gains = ((before - labels) ** 2 - (after - labels) ** 2).mean(axis=1)
-            self._gain += float(np.nansum(gains))
-            self._squared_gain += float(np.nansum(gains**2))
-            return gains > 0, (gains < 0) | np.isnan(after).any(axis=1)
+            self._gain += float(gains[np.isfinite(gains)].sum())
+            self._squared_gain += float((gains[np.isfinite(gains)] ** 2).sum())
+            was, now = [np.isnan(values).any(axis=1) for values in (before, after)]
+            return (gains > 0) | (was & ~now), (gains < 0) | (now & ~was)
         was, now = [(decisions == labels).reshape(len(labels), -1) for decisions in (before, after)]
         broken = (was & ~now).any(axis=1)
         return (now & ~was).any(axis=1) & ~broken, broken

@@ -59,7 +59,8 @@ class Tally:
     def __init__(self, task: Task, names: tuple[str, ...]) -> None:
         self.task, self.names = task, names
         self._rows = self._right = 0
-        self._loss = self._absolute = self._mean = self._squares = 0.0
+        self._loss = self._absolute = self._squares = 0.0
+        self._mean: Array = np.zeros(1)
         # For each class: the rows that have it, those given it, and those rightly given it.
         self._counts = np.zeros((3, len(names)), np.int64)
         # The last column is for rows whose scores are NaN.
@@ -68,13 +69,16 @@ class Tally:
     def add(self, answers: Answers, labels: Array) -> None:
         decisions, values, count = answers.decisions, answers.values, len(labels)
         if self.task == "regression":
-            errors, shift = decisions - labels, float(labels.mean()) - self._mean
+            errors, shift = decisions - labels, labels.mean(axis=0) - self._mean
             self._loss += float((errors**2).mean(axis=1).sum())
             self._absolute += float(np.abs(errors).mean(axis=1).sum())
-            self._squares += count * float(labels.var()) + shift**2 * self._rows * count / (
-                self._rows + count
+            self._squares += float(
+                np.mean(
+                    count * labels.var(axis=0)
+                    + shift**2 * self._rows * count / (self._rows + count)
+                )
             )
-            self._mean += shift * count / (self._rows + count)
+            self._mean = self._mean + shift * count / (self._rows + count)
         elif self.task == "multilabel":
             on = labels > 0
             self._counts += [on.sum(axis=0), decisions.sum(axis=0), (on & decisions).sum(axis=0)]

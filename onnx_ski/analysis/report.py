@@ -1,5 +1,6 @@
 """An evaluation in words, and as one HTML page that needs nothing else."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +27,9 @@ def verdict(evaluation: Evaluation) -> Verdict:
     )
     tone, title, detail = "neutral", "No labels", f"The model ran on {rows}."
     if comparison and comparison.metrics and metrics:
-        is_better = (metrics.accuracy or -metrics.loss) > (
-            comparison.metrics.accuracy or -comparison.metrics.loss
-        )
+        is_better = (comparison.fixed or 0) > (comparison.broken or 0)
+        if metrics.accuracy is None and math.isfinite(metrics.loss + comparison.metrics.loss):
+            is_better = metrics.loss < comparison.metrics.loss
         p_value = comparison.p_value or 0.0
         tone, title = ("good", "Better") if is_better else ("bad", "Worse")
         if p_value >= _SIGNIFICANT:

@@ -1,15 +1,25 @@
 """`evaluate`: how good a model is, and what its patch changed."""
 
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Unpack
 
 from onnx_ski.analysis.evaluation import Evaluation, evaluate_model
 from onnx_ski.analysis.report import render_report
 from onnx_ski.api.data import open_data
-from onnx_ski.api.opening import ModelLike, Reading, RulesLike, open_any, patch_of, refuse_unknown
+from onnx_ski.api.opening import (
+    ModelLike,
+    Reading,
+    RulesLike,
+    open_any,
+    patch_of,
+    refuse_overwriting_model,
+    refuse_unknown,
+)
 from onnx_ski.errors import ModelError, SkiError, listing
 from onnx_ski.files import PathLike, atomic_write, refuse_overwrite
+from onnx_ski.rules.features import Names, Schema
 from onnx_ski.runtime.answers import Predictor
 from onnx_ski.runtime.sessions import Device
 from onnx_ski.runtime.sources import Data
@@ -37,7 +47,8 @@ def evaluate(
     `rules` lends its declarations and clauses to a model that holds no rules.
     """
     refuse_unknown(reading, Reading)
-    refuse_overwrite(report, model, data, against, rules)
+    refuse_overwrite(report, data, rules)
+    refuse_overwriting_model(report, model, against)
     if max_regressions is not None and max_regressions < 0:
         raise SkiError("--max-regressions must be zero or more.")
     opened, other = open_any(model), None if against is None else open_any(against)
@@ -57,12 +68,8 @@ def evaluate(
         baseline = Predictor(patch, replace(patch.graph.model, name="its host"), device)
     if baseline is None and max_regressions is not None:
         raise SkiError("--max-regressions needs a model to compare with. Give --against.")
-    labels = (
-        "required"
-        if max_regressions is not None or not (baseline or patch.program.rules)
-        else "optional"
-    )
-    dataset = open_data(patch, data, reading, labels)  # type: ignore[arg-type]
+    needs_labels = max_regressions is not None or not (baseline or patch.program.rules)
+    dataset = open_data(patch, data, reading, "required" if needs_labels else "optional")
     evaluation = evaluate_model(
         patch, Predictor(patch, opened.model, device), dataset, baseline, device
     )
@@ -74,6 +81,24 @@ def evaluate(
         with atomic_write(Path(report)) as file:
             file.write(page.encode())
     return evaluation
+
+
+def _take_alike(ours: Schema, theirs: Schema) -> bool:
+    """Whether two models mean the same by each input column that both describe."""
+    described = [
+        {place: f for place, f in zip(accumulate(len(f.columns) for f in own), own) if f.name}
+        for own in (ours.own_features, theirs.own_features)
+    ]
+    pairs = [
+        (described[0][place], described[1][place])
+        for place in described[0].keys() & described[1].keys()
+    ]
+    names = Names(feature.name for feature in theirs.own_features)
+    return all(
+        (a.scaler, a.values, a.codes) == (b.scaler, b.values, b.codes)
+        and names.find(a.name or "") in (None, names.find(b.name or ""))
+        for a, b in pairs
+    )
 
 
 def _baseline(patch: Patch, other: Opened, device: Device) -> Predictor:
@@ -91,6 +116,11 @@ def _baseline(patch: Patch, other: Opened, device: Device) -> Predictor:
     if known.count != ours.count or (is_reordered and (known.declared or known.own)):
         raise ModelError(
             f"{name} has the classes {listing(known.names)}, and not {listing(ours.names)}."
+        )
+    if other.record and not _take_alike(patch.schema, theirs.schema):
+        raise ModelError(
+            f"{name} orders, scales or encodes its features in another way, so the two cannot "
+            "share rows. Evaluate each by itself."
         )
     fed = {given.name for given in (*patch.schema.inputs, *patch.schema.side_inputs)}
     inputs = interface(Graph(other.model), "").inputs

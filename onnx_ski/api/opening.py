@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from onnx import ModelProto
 
 from onnx_ski.api.results import Made
 from onnx_ski.errors import ModelError, SkiError
-from onnx_ski.files import PathLike
+from onnx_ski.files import PathLike, refuse_overwrite
 from onnx_ski.rules.program import Program, read_program
 from onnx_ski.rules.source import read_source
 from onnx_ski.surgery.build import Opened, open_model
@@ -59,6 +60,14 @@ def names_in(names: Names | None) -> list[str] | None:
 
 def open_any(model: ModelLike) -> Opened:
     return open_model(model._model if isinstance(model, Made) else load_model(model))
+
+
+def refuse_overwriting_model(output: PathLike | None, *models: ModelLike | None) -> None:
+    """Keep a report or a table from replacing a model, or the weights beside it."""
+    if output is not None and Path(output).exists():
+        for model in (model for model in models if model is not None):
+            loaded = open_any(model).model
+            refuse_overwrite(output, model, *{loaded.extent(t)[0] for t in loaded.external()})
 
 
 def read_rules(rules: RulesLike) -> Program:

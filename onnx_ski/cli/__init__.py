@@ -87,6 +87,8 @@ def run(arguments: list[str]) -> None:
 def main() -> None:
     # A polite kill then unwinds, and so removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if hasattr(signal, "SIGPIPE"):  # Otherwise a closed pipe is exit 1, which means a failed gate.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # The work is in onnxruntime, and starting numpy's own threads only delays it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage.

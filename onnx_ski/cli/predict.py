@@ -36,9 +36,11 @@ def run(
 ) -> None:
     """Write a model's answer for each row, as CSV."""
     keywords = options.keywords(locals(), "output", "probabilities")
+    from onnx_ski.api.opening import refuse_overwriting_model
     from onnx_ski.cli.predictions import write_csv, write_json
 
-    refuse_overwrite(output, model, data, rules)
+    refuse_overwrite(output, data, rules)
+    refuse_overwriting_model(output, model)
     batches = onnx_ski.predict_batches(**keywords)
     with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
         if json:

@@ -58,6 +58,14 @@ class Feature:
     def width(self) -> int:
         return len(self.values) - self.drops_first if self.encoding == "one_hot" else 1
 
+    def value_with_code(self, number: float) -> str | None:
+        """Let a code stand for its value, unless values are numbers too and so could be mixed up."""
+        if number in self.codes and not any(
+            value.lstrip("-")[:1].isdigit() for value in self.values
+        ):
+            return self.values[self.codes.index(number)]
+        return None
+
 
 def loose(name: str) -> str:
     """Reduce a name to what a match that ignores case, spaces and punctuation compares."""

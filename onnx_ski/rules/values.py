@@ -141,6 +141,10 @@ class Values:
 
     def _code(self, value: Value, other: Value, at: Term) -> Value:
         """Let a coded category be ordered against the name of one of its values."""
+        if isinstance(value, int) and isinstance(other, Category):
+            number = self.circuit.value(value)
+            if number is not None and spelled(number) in self._category(other, at).values:
+                value = spelled(number)
         if isinstance(value, str) and isinstance(other, Category):
             feature = self._category(other, at)
             meanings = self._meanings(feature, value, at)
@@ -168,8 +172,7 @@ class Values:
                 for value in shared
             )
         if isinstance(right, int) and (number := circuit.value(right)) is not None:
-            is_code = number in feature.codes and spelled(number) not in feature.values
-            right = feature.values[feature.codes.index(number)] if is_code else spelled(number)
+            right = feature.value_with_code(number) or spelled(number)
         if not isinstance(right, str):
             return None
         meanings = self._meanings(feature, right, at[-1])

@@ -33,8 +33,12 @@ def as_arrow(cells: Cells) -> Any:
         if cells.dtype.kind in "OS":
             cells = [_text(cell) for cell in cells.tolist()]
             return pa.array(cells, pa.string())
-        return pa.array(cells.astype(np.float32) if cells.dtype == np.float16 else cells)
-    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        native = np.float32 if cells.dtype == np.float16 else cells.dtype.newbyteorder("=")
+        return pa.array(cells.astype(native, copy=False))
+    if pa.types.is_dictionary(cells.type):
+        values = cells.dictionary
+        return (values.cast(pa.string()) if _is_text(values) else values).take(cells.indices)
+    return cells
 
 
 def _text(cell: object) -> str | None:

@@ -1,5 +1,6 @@
 """Reads a data file in batches, as the model's inputs and the labels."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow.compute as pc
+from pyarrow import ArrowException
 
 from onnx_ski.errors import DataError, counted, listing, suggestion
 from onnx_ski.lowering.emitter import Array
@@ -15,10 +17,12 @@ from onnx_ski.rules.features import TEXT, Feature, Input
 from onnx_ski.runtime import cells
 from onnx_ski.runtime.batch import Batch
 from onnx_ski.runtime.cells import BadCell
-from onnx_ski.runtime.matching import Matching, Wanted, expectation, match
+from onnx_ski.runtime.matching import Matching, NoLabels, Wanted, expectation, match
 from onnx_ski.runtime.sources import Data, open_table
 from onnx_ski.runtime.table import Cells, Chunk, DataOptions
 from onnx_ski.surgery.patch import Patch
+
+log = logging.getLogger("onnx_ski")
 
 Labels = Literal["required", "optional", "ignored"]
 
@@ -30,7 +34,7 @@ class Dataset:
         names = None if labels == "ignored" else _label_columns(patch)
         try:
             self.matching: Matching = match(table, self.schema, options, names)
-        except DataError:
+        except NoLabels:
             if labels != "optional" or options.target:
                 raise
             self.matching = match(table, self.schema, options, None)
@@ -61,10 +65,28 @@ class Dataset:
             if self._decimal is None:
                 columns = [chunk.columns[column] for column in numeric]
                 self._decimal = cells.decimal_mark(columns, matching.table.delimiter)
+            if is_empty and matching.presumed_label is not None:
+                self._confirm_label(chunk, matching.presumed_label)
             is_empty = False
             yield self._batch(chunk)
         if is_empty:
             raise DataError(f"{self.name} has no rows.")
+
+    def _confirm_label(self, chunk: Chunk, column: int) -> None:
+        """With an id in front, the column too many is the first, and every feature would be shifted."""
+        title, patch = self.matching.table.title(column), self.patch
+        if patch.known_task not in ("multiclass", "binary"):
+            log.warning("Taking %s of %s to be a label, and ignoring it.", title, self.name)
+            return
+        with self._blaming(chunk, column):
+            numbers = {
+                text for text in cells.distinct(chunk.columns[column])[0] if text[:1].isdigit()
+            }
+        if numbers - patch.classes.indices(numbers).keys():
+            raise DataError(
+                f"{self.name} has one column more than the model takes, and {title} is no label. "
+                "Say which column to skip with --target, or name them with --columns."
+            )
 
     def whole(self) -> Batch:
         """Read everything into memory, as training needs."""
@@ -80,6 +102,11 @@ class Dataset:
     def _blaming(self, chunk: Chunk, column: int | str) -> Iterator[None]:
         try:
             yield
+        except ArrowException as error:
+            kind = column if isinstance(column, str) else self.matching.table.title(column)
+            raise DataError(
+                f"{self.name}: {kind} holds neither numbers nor text: {error}"
+            ) from None
         except BadCell as bad:
             row, message = int(chunk.rows[bad.args[0]]), bad.args[1]
             if isinstance(column, str):
@@ -152,9 +179,7 @@ class Dataset:
         similar = [option for option in options if option.strip().casefold() == text.casefold()]
         if not similar and text.lstrip("-").replace(".", "", 1).isdecimal():
             similar = [option for option in options if option == f"{float(text):g}"]
-            similar = similar or [
-                v for v, code in zip(feature.values, feature.codes) if code == float(text)
-            ]
+            similar = similar or list(filter(None, [feature.value_with_code(float(text))]))
         if len(similar) != 1:
             raise LookupError(
                 f"'{text}' is not a declared value of {feature.name}. {suggestion(text, options)}"
@@ -202,7 +227,7 @@ class Dataset:
                 return found[label]
             hint = (
                 suggestion(label, classes.names)
-                if classes.declared or classes.own
+                if classes.is_worded or label[:1].isdigit()
                 else NAME_THE_CLASSES
             )
             raise LookupError(

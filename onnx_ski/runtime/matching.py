@@ -30,6 +30,12 @@ class Matching:
     # The array that fills each input as a whole.
     arrays: dict[str, str]
     targets: list[int]
+    # The last column, if only its place says that it is a label and can be ignored.
+    presumed_label: int | None
+
+
+class NoLabels(DataError):
+    """The table has no column to spare for labels."""
 
 
 def _layouts(features: Sequence[Feature]) -> list[list[Wanted]]:
@@ -92,13 +98,40 @@ def match(
         (key,) = table.arrays.keys() - arrays.values()
         if prod(table.arrays[key]) == len(labels):
             table, options = spread(table, key, list(labels)), replace(options, target=labels)
+    if labels is not None and LABELS in table.arrays:
+        raise DataError(
+            "the labels have several columns. Give one class, as a name or an index, for each row."
+        )
     targets = _given_targets(table, options, labels)
     free = [column for column in range(table.width) if column not in targets]
     wants = 0 if labels is None or targets else max(1, len(labels))
-    columns = _by_name(table, features, free, wants) or _by_position(table, features, free, wants)
+    by_name = _by_name(table, features, free, wants)
+    columns = by_name or _by_position(table, features, free, wants)
     if wants:
         targets = _default_targets(table, [c for c in free if c not in dict(columns)], wants)
-    return Matching(table, columns, arrays, targets)
+        log.info("Taking %s as the label.", listing(map(table.title, targets)))
+    if labels and len(labels) > 1:
+        targets = _in_class_order(table, targets, labels)
+    rest = [column for column in free if column not in dict(columns)]
+    is_presumed = (
+        not (targets or by_name)
+        and len(rest) == 1
+        and rest[0] > max(dict(columns), default=rest[0])
+    )
+    return Matching(table, columns, arrays, targets, rest[0] if is_presumed else None)
+
+
+def _in_class_order(table: Table, targets: list[int], labels: Sequence[str]) -> list[int]:
+    titles = Names((table.header or [""] * table.width)[column] for column in targets)
+    found = [titles.find(label) for label in labels]
+    if None not in found:
+        return [targets[index or 0] for index in found]
+    if any(index is not None for index in found):
+        lacking = labels[found.index(None)]
+        raise DataError(
+            f"{table.name} has no column for the label '{lacking}'. {suggestion(lacking, titles.exact)}"
+        )
+    return targets
 
 
 def _match_arrays(table: Table, schema: Schema) -> tuple[Table, dict[str, str]]:
@@ -149,6 +182,8 @@ def _given_targets(table: Table, options: DataOptions, labels: Sequence[str] | N
     named = [options.target] if isinstance(options.target, str) else list(options.target or ())
     if not named and LABELS in header.exact:
         named = [LABELS]
+    elif not named and table.arrays and "y" in header.exact:
+        named = ["y"]
     elif (
         not named and labels and len(labels) > 1 and all(header.find(n) is not None for n in labels)
     ):
@@ -235,7 +270,7 @@ def _in_order(
                         )
                     return list(zip(columns, layout))
     needed = counted(len(layouts[0]), "feature") + (" and the label" if wants else "")
-    raise DataError(
+    raise (NoLabels if wants else DataError)(
         f"{table.name} has {counted(len(free), 'column')} for {needed}, and no names to match. "
         "Name the file's columns with --columns (_ skips one), and the model's with --features or, "
         "if it has categories, with the declarations of a --rules file."
@@ -246,7 +281,7 @@ def _default_targets(table: Table, rest: list[int], wants: int) -> list[int]:
     titled = [column for column in rest if table.header and table.header[column]]
     rest = titled if len(titled) >= wants else rest
     if len(rest) < wants:
-        raise DataError(f"{table.name} has no column of labels.")
+        raise NoLabels(f"{table.name} has no column of labels.")
     last = max(c for c in range(table.width) if not table.header or table.header[c] or c in rest)
     if len(rest) > wants and rest[-1] != last:
         raise DataError(

@@ -19,7 +19,13 @@ Device = Literal["cpu", "cuda"]
 _CUDA = "CUDAExecutionProvider"
 _FAULTS = (
     *(native.Fail, native.InvalidArgument, native.InvalidGraph, native.InvalidProtobuf),
-    *(native.NotImplemented, native.RuntimeException, native.EPFail, RuntimeError),
+    *(
+        native.NotImplemented,
+        native.RuntimeException,
+        native.EPFail,
+        RuntimeError,
+        UnicodeDecodeError,
+    ),
 )
 
 

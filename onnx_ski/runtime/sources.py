@@ -44,7 +44,8 @@ def _open_file(path: Path, expected: Expected, options: DataOptions) -> Table:
     if suffix in (".xlsx", ".xls", ".ods"):
         raise DataError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
     if not path.is_file():
-        raise DataError(f"cannot read {path}: there is no such file")
+        cause = "it is not a regular file" if path.exists() else "there is no such file"
+        raise DataError(f"cannot read {path}: {cause}")
     try:
         if suffix in (".parquet", ".pq"):
             return _parquet(path)
@@ -78,9 +79,10 @@ def _named_arrays(data: Data) -> list[tuple[str, Any]]:
     if isinstance(data, tuple) and len(data) == 2:
         return [*_named_arrays(data[0]), (LABELS, np.asarray(data[1]))]
     if isinstance(data, Mapping) or (hasattr(data, "iloc") and hasattr(data, "columns")):
-        if not all(isinstance(name, str) for name in data):
+        is_named = any(isinstance(name, str) for name in data)
+        if not is_named and not isinstance(data, Mapping):
             return [("", np.asarray(data))]
-        return [(name, np.asarray(values)) for name, values in data.items()]
+        return [(str(name) if is_named else "", _column(values)) for name, values in data.items()]
     if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
         table = pa.table(data)
         return [
@@ -90,6 +92,15 @@ def _named_arrays(data: Data) -> list[tuple[str, Any]]:
     return (
         [(name, array[name]) for name in array.dtype.names] if array.dtype.names else [("", array)]
     )
+
+
+def _column(values: Any) -> Any:
+    """pandas' own types can be missing, which numpy would pass off as NaN."""
+    if hasattr(values, "iloc") and not isinstance(
+        getattr(values, "dtype", np.dtype("f")), np.dtype
+    ):
+        return pa.chunked_array(pa.table({"cells": values}).column(0)).combine_chunks()
+    return np.asarray(values)
 
 
 def _in_memory(name: str, data: Data) -> Table:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -22,7 +23,10 @@ from onnx_ski.runtime.table import Chunk, DataOptions, Table
 _DELIMITERS = "\t;|,"
 _TOP_ROWS = 100
 _BLOCK_BYTES = 2**20
-_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+−-]?([\d.,]*\d[\d.,]*(e[+-]?\d+)?|nan|inf|infinity)|true|false|\?", re.I)
+# Arrow's own thread may drop the last reference to a Python callback, which aborts the process if
+# Python is exiting by then. So the latest ones are kept here.
+_CALLBACKS: deque[Any] = deque(maxlen=16)
 
 
 class Expected(NamedTuple):
@@ -80,8 +84,7 @@ def _named_header(rows: dict[str, list[list[str]]], expected: Expected) -> _Star
             if found > most:
                 best, most = _Start(delimiter, number + 1, cells, True), found
             # Whatever is above the header is skipped, so the search ends where data begin.
-            is_data = _numbers_in(cells) >= max(2, expected.least_columns - 1)
-            if found == len(expected.names) or is_data:
+            if found == len(expected.names) or _numbers_in(cells) >= 2:
                 break
     return best if best and len(best.cells) >= min(2, expected.least_columns) else None
 
@@ -107,10 +110,11 @@ def _first_full_row(
         if is_full or not is_text:
             break
     number, cells = filled[0]
-    counts_up = len(cells) > 2 and cells[:-1] == [str(index) for index in range(len(cells) - 1)]
-    if counts_up and options.header is None:
+    first = int(cells[0]) if cells[0].isdecimal() else 0
+    counts_up = cells[:-1] == [str(first + step) for step in range(len(cells) - 1)]
+    if counts_up and len(cells) > (3 if first else 2) and options.header is None:
         raise DataError(
-            f"{path}, row {number + 1}: 0, 1, 2, … could be a header or data. "
+            f"{path}, row {number + 1}: {first}, {first + 1}, … could be a header or data. "
             "Give --header or --no-header."
         )
     return _Start(delimiter, number, cells, False)
@@ -129,6 +133,13 @@ def _chunks(path: Path, start: _Start, block: int) -> Iterator[Chunk]:
         return "skip"
 
     done = start.skipped
+    parsing = arrow_csv.ParseOptions(
+        delimiter=start.delimiter,
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=on_wrong_width,
+    )
+    _CALLBACKS.append(parsing)
     try:
         reader = arrow_csv.open_csv(
             pa.input_stream(path),
@@ -139,12 +150,7 @@ def _chunks(path: Path, start: _Start, block: int) -> Iterator[Chunk]:
                 column_names=names,
                 skip_rows_after_names=start.skipped,
             ),
-            arrow_csv.ParseOptions(
-                delimiter=start.delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_wrong_width,
-            ),
+            parsing,
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
         for batch in filter(len, reader):
@@ -152,6 +158,11 @@ def _chunks(path: Path, start: _Start, block: int) -> Iterator[Chunk]:
             numbers = (np.setdiff1d(numbers, blank) if blank else numbers)[: len(batch)]
             done = int(numbers[-1])
             blank[:] = [number for number in blank if number > done]
+            if (swallowing := _open_quote(batch, start.delimiter)) is not None:
+                row = numbers[swallowing]
+                raise DataError(
+                    f"{path}, row {row}: a quote is not closed, and swallows the next rows."
+                )
             if (filled := _filled_rows(batch)) is not None:
                 batch, numbers = batch.filter(filled), numbers[filled]
             if len(batch):
@@ -169,6 +180,17 @@ def _chunks(path: Path, start: _Start, block: int) -> Iterator[Chunk]:
             else f"cannot be read: {error}"
         )
         raise DataError(f"{path} {cause}.") from error
+
+
+def _open_quote(batch: Any, delimiter: str) -> int | None:
+    """Find a cell that runs on over a line which is as wide as a row."""
+    pattern = rf"\n([^\n]*[{delimiter}]){{{min(batch.num_columns - 1, 1000)}}}"
+    for column in batch.columns:
+        if (np.frombuffer(column.buffers()[2] or b"", np.uint8) == ord("\n")).any():
+            runs_on = to_numpy(pc.match_substring_regex(column, pattern))
+            if runs_on.any():
+                return int(runs_on.argmax())
+    return None
 
 
 def _filled_rows(batch: Any) -> Any:

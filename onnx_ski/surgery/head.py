@@ -91,6 +91,10 @@ def find_heads(graph: Graph, task: Task | None = None) -> list[Head]:
 
 def choose_head(graph: Graph, name: str | None, task: Task | None, classes: int | None) -> Head:
     heads = find_heads(graph, task)
+    if task == "regression" and name is None:
+        usual = find_heads(graph)
+        if usual and all(head.labels or "Softmax" in (head.activation or "") for head in usual):
+            raise ModelError(f"--task regression does not fit {graph.model.name}, a classifier.")
     names = [output for head in heads for output in head.outputs]
     if not heads:
         raise ModelError(

@@ -63,7 +63,12 @@ class Model:
         return copy
 
     def array(self, tensor: TensorProto) -> Array:
-        return numpy_helper.to_array(self.loaded(tensor))
+        try:
+            return numpy_helper.to_array(self.loaded(tensor))
+        except ValueError as error:
+            raise ModelError(
+                f"{self.name} is damaged: '{tensor.name}' does not fit its shape."
+            ) from error
 
     def whole(self) -> ModelProto:
         """Give a copy with all of its weights inside."""
@@ -120,6 +125,8 @@ def load_model(source: PathLike | ModelProto) -> Model:
     proto = model.proto
     if not (proto.ir_version and proto.opset_import and proto.graph.node and proto.graph.output):
         raise ModelError(f"{model.name} is not a whole ONNX model. Is it empty, or cut short?")
+    if not _is_sound(proto):
+        raise ModelError(f"{model.name} is damaged: a name, a type or a weight in it is not valid.")
     for tensor in model.external():
         model.extent(tensor)
     # Only the main graph's initializers are worth leaving on disk.
@@ -127,6 +134,31 @@ def load_model(source: PathLike | ModelProto) -> Model:
     for tensor in filter(uses_external_data, _nested_tensors(nodes)):
         tensor.CopyFrom(model.loaded(tensor))
     return model
+
+
+def _is_sound(proto: ModelProto) -> bool:
+    """Protobuf accepts more than ONNX does: it gives bytes for bad text, and any number for a type."""
+    graph, types = proto.graph, onnx.helper.get_all_tensor_dtypes()
+    values = [*graph.input, *graph.output, *graph.value_info]
+    texts = [graph.name, *(value.name for value in values), *(o.domain for o in proto.opset_import)]
+    texts += [size.dim_param for value in values for size in value.type.tensor_type.shape.dim]
+    texts += [text for entry in proto.metadata_props for text in (entry.key, entry.value)]
+    for node in graph.node:
+        texts += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        texts += [attribute.name for attribute in node.attribute]
+    for tensor in stored_tensors(graph).values():
+        texts += [
+            tensor.name,
+            *(text for entry in tensor.external_data for text in (entry.key, entry.value)),
+        ]
+        if tensor.data_type not in types or min(tensor.dims, default=0) < 0:
+            return False
+    has_ends = all(
+        node.output and (node.input or "Constant" in node.op_type or "Random" in node.op_type)
+        for node in graph.node
+        if isinstance(node.op_type, str) and not node.domain
+    )
+    return has_ends and all(isinstance(text, str) for text in texts)
 
 
 def _read(path: Path) -> Model:

@@ -24,7 +24,7 @@ def checker_fault(model: Model) -> str | None:
     """Run ONNX's full checker, and give its complaint if it has one."""
     try:
         onnx.checker.check_model(skeleton(model), full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return " ".join(str(error).split())
     return None
 

@@ -79,7 +79,7 @@ def infer_layouts(model: Model) -> dict[str, Layout]:
         bare.opset_import.append(helper.make_opsetid("", OWN_OPSET))
     try:
         graph = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise ModelError(f"{model.name} is not a valid ONNX model: {error}") from error
     layouts = {info.name: layout_of(info) for info in [*graph.input, *graph.value_info]}
     for tensor in model.proto.graph.initializer:
