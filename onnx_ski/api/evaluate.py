@@ -25,7 +25,7 @@ from onnx_ski.runtime.sessions import Device
 from onnx_ski.runtime.sources import Data
 from onnx_ski.surgery.build import Opened
 from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.head import choose_head
+from onnx_ski.surgery.heads import choose_head
 from onnx_ski.surgery.inputs import interface
 from onnx_ski.surgery.patch import Patch
 

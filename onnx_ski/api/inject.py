@@ -17,7 +17,7 @@ from onnx_ski.api.opening import (
     with_naming,
 )
 from onnx_ski.api.results import Made, written
-from onnx_ski.errors import ModelError
+from onnx_ski.errors import ModelError, listing
 from onnx_ski.files import PathLike, refuse_overwrite
 from onnx_ski.rules.binding import NAME_THE_FEATURES
 from onnx_ski.surgery.build import Opened, build
@@ -148,6 +148,8 @@ def _warn(patch: Patch) -> None:
         findings += [found for found in proved(patch, _PROOF_SECONDS) if found.fault != "repeated"]
     for found in findings:
         log.warning("%s", found)
+    if siblings := patch.siblings():
+        log.warning("The rules do not reach %s, though the same layers feed it.", listing(siblings))
     if theory.binding.by_position and not patch.choices.positional:
         log.warning(
             "Nothing names the model's columns, so the heads' arguments are bound by position. %s",

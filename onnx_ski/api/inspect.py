@@ -6,7 +6,8 @@ from typing import Unpack
 from onnx_ski.api.opening import ModelLike, Naming, open_any, patch_of, refuse_unknown
 from onnx_ski.rules.features import TEXT
 from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.head import Head, find_heads
+from onnx_ski.surgery.head import Head
+from onnx_ski.surgery.heads import find_heads
 from onnx_ski.surgery.inputs import fixed_batch, interface
 from onnx_ski.surgery.layers import Layers
 from onnx_ski.surgery.patch import Patch

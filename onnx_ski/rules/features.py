@@ -59,7 +59,7 @@ class Feature:
         return len(self.values) - self.drops_first if self.encoding == "one_hot" else 1
 
     def value_with_code(self, number: float) -> str | None:
-        """Let a code stand for its value, unless values are numbers too and so could be mixed up."""
+        """Let a code stand for its value, unless the values are numbers too."""
         if number in self.codes and not any(
             value.lstrip("-")[:1].isdigit() for value in self.values
         ):

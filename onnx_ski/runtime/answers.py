@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from onnx_ski.errors import ModelError
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.runtime.runner import Feeds, Runner, row_count
 from onnx_ski.runtime.sessions import Device
@@ -79,7 +80,8 @@ def spell(decision: Array, task: Task, names: Sequence[str]) -> str:
 class Predictor:
     """Runs `model`, which is the patch's host or was built from it, so both name the head alike.
 
-    `aliases` gives, for an input of this model, the name that it has in the feeds.
+    `aliases` gives, for an input of this model, the name that it has in the feeds. `also` names
+    more tensors for the runner to give.
     """
 
     def __init__(
@@ -88,18 +90,35 @@ class Predictor:
         model: Model,
         device: Device = "cpu",
         aliases: Mapping[str, str] | None = None,
+        also: Sequence[str] = (),
     ) -> None:
+        self._widths = {patch.head.width, max(patch.head.width, 2)}
+        self._is_guessed = patch.head.is_guessed and not patch.choices.logic
         self.model, self._name, self._aliases = model, patch.head.result, aliases or {}
         self._task = patch.known_task or "regression"
         # The truths of a compiled model are final as they stand.
         self._activation = "Sigmoid" if patch.choices.logic else patch.head.activation
-        self.runner = Runner(Graph(model).cut([self._name]), device)
+        self.runner = Runner(Graph(model).cut([self._name, *also]), device)
 
     def _own(self, feeds: Feeds) -> Feeds:
         return {**feeds, **{name: feeds[alias] for name, alias in self._aliases.items()}}
 
     def answer(self, feeds: Feeds) -> Answers:
-        result = self.runner.run(self._own(feeds))[self._name].reshape(row_count(feeds), -1)
+        return self.read(self.runner.run(self._own(feeds)), row_count(feeds))
+
+    def read(self, outputs: Mapping[str, Array], count: int) -> Answers:
+        result = outputs[self._name].reshape(count, -1)
+        if result.shape[1] not in self._widths:
+            raise ModelError(
+                f"'{self._name}' of {self.model.name} is not the size that it declares."
+            )
+        if self._is_guessed and self._task != "regression":
+            totals = result.sum(axis=1) if self._activation == "Softmax" else np.ones(1)
+            if ((result < -0.01) | (result > 1.01)).any() or (np.abs(totals - 1) > 0.5).any():
+                raise ModelError(
+                    f"'{self._name}' of {self.model.name} is neither logits nor probabilities. "
+                    "Export the model's logits or, if it gives values, say --task regression."
+                )
         return Answers(self._task, result, self._activation)
 
     def seconds(self, feeds: Feeds) -> float:

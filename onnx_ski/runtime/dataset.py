@@ -73,7 +73,7 @@ class Dataset:
             raise DataError(f"{self.name} has no rows.")
 
     def _confirm_label(self, chunk: Chunk, column: int) -> None:
-        """With an id in front, the column too many is the first, and every feature would be shifted."""
+        """With an id in front, the spare column is the first, and every feature would shift."""
         title, patch = self.matching.table.title(column), self.patch
         if patch.known_task not in ("multiclass", "binary"):
             log.warning("Taking %s of %s to be a label, and ignoring it.", title, self.name)

@@ -129,7 +129,8 @@ def _in_class_order(table: Table, targets: list[int], labels: Sequence[str]) -> 
     if any(index is not None for index in found):
         lacking = labels[found.index(None)]
         raise DataError(
-            f"{table.name} has no column for the label '{lacking}'. {suggestion(lacking, titles.exact)}"
+            f"{table.name} has no column for the label '{lacking}'. "
+            + suggestion(lacking, titles.exact)
         )
     return targets
 
@@ -227,6 +228,8 @@ def _by_name(
     for wanted in (wanted for wanted in layout if wanted.name):
         name = wanted.name or ""
         column = header.find(name)
+        if column is None:  # An input of one column also goes by its own name.
+            column = header.exact.get(wanted.features[0].columns[0].tensor)
         if column is None and is_partly_bare:
             return []
         if column is None or column in found:

@@ -31,6 +31,14 @@ def take(feeds: Feeds, rows: Array | slice) -> dict[str, Array]:
     return {name: values[rows] for name, values in feeds.items()}
 
 
+def agree(new: Array, old: Array, tolerance: float) -> Array:
+    """Compare labels exactly, and numbers to within a share of their size."""
+    if old.dtype.kind != "f":
+        return np.asarray(new == old)
+    size = max(1.0, float(np.abs(old[np.isfinite(old)]).max(initial=0)))
+    return np.isclose(new, old, rtol=0, atol=tolerance * size, equal_nan=True)
+
+
 def mixes_rows(model: Model) -> bool:
     """Whether one row's output depends on the rest of its batch, as with dynamic int8."""
     return any(node.op_type.startswith("DynamicQuantize") for node in model.proto.graph.node)
@@ -118,8 +126,7 @@ class Runner:
         except ModelError:
             return
         if all(
-            found[name].shape == values.shape
-            and np.allclose(found[name], values, rtol=1e-3, atol=1e-4, equal_nan=True)
+            found[name].shape == values.shape and agree(found[name], values, 1e-3).all()
             for name, values in expected.items()
         ):
             self._session, self.fixed_batch = free._session, None

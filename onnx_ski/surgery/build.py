@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from onnx_ski.errors import ModelError, listing
-from onnx_ski.lowering.emitter import indices
 from onnx_ski.rules.binding import NAME_THE_FEATURES
 from onnx_ski.rules.program import read_program
 from onnx_ski.rules.source import Source
@@ -11,6 +10,7 @@ from onnx_ski.surgery import sealed
 from onnx_ski.surgery.graft import Graft, read_learned
 from onnx_ski.surgery.graph import RANDOM, Graph, all_names, attribute
 from onnx_ski.surgery.guard import apply_guarantees, apply_weights
+from onnx_ski.surgery.head import FLOATS
 from onnx_ski.surgery.model import Model
 from onnx_ski.surgery.patch import Patch
 from onnx_ski.surgery.record import Record, read_record, remove_record, write_record
@@ -33,6 +33,7 @@ def build(patch: Patch) -> Model:
 
 def _spliced(patch: Patch) -> tuple[Model, Undo]:
     refuse_random(patch.graph)
+    _refuse_misread(patch)
     _refuse_guessed_binding(patch)
     graph, head, splice = patch.graph, patch.head, Splice(patch.graph)
     emit, graft = splice.emit, Graft(patch, splice)
@@ -44,9 +45,9 @@ def _spliced(patch: Patch) -> tuple[Model, Undo]:
     logits = graft.finish_scores(before) if is_grafted else before
     logits = apply_guarantees(emit, patch, apply_weights(emit, patch, logits))
     emit.scope, emit.doc = "", ""
-    if head.is_sealed:
+    if head.is_sealed or head.picks:
         logits = _resealed(patch, splice, scores, before, logits)
-    elif before != scores:
+    elif not sealed.is_matrix(graph, head):
         logits = emit.op("Reshape", logits, emit.op("Shape", scores))
     attach(logits)
     side_inputs = patch.schema.side_inputs
@@ -59,15 +60,43 @@ def _spliced(patch: Patch) -> tuple[Model, Undo]:
 
 
 def _resealed(patch: Patch, splice: Splice, scores: str, before: str, after: str) -> str:
-    emit, head = splice.emit, patch.head
-    node = sealed.sealing_node(patch.graph, head)
+    """Put new logits into every tensor that does not follow from them, on the rows that changed."""
+    emit, head, graph = splice.emit, patch.head, patch.graph
     changed = sealed.changed_rows(emit, before, after)
-    closed, logits = sealed.close_scores(emit, patch.graph, head, after)
+    closed, by_class = sealed.close_scores(emit, graph, head, after)
+
+    def where_changed(new: str, old: str, is_matrix: bool = False) -> str:
+        if is_matrix:
+            return emit.op("Where", changed, new, old)
+        shape = emit.op("Shape", old)
+        return emit.op("Reshape", where_changed(new, emit.op("Flatten", old), True), shape)
+
+    node = sealed.sealing_node(graph, head)
     if node.op_type.endswith("Classifier"):
         label, attach = splice.detach(node.output[0])
-        mask = emit.op("Reshape", changed, indices(-1))
-        attach(emit.op("Where", mask, sealed.close_label(emit, node, head, logits), label))
-    return emit.op("Where", changed, closed, scores)
+        attach(where_changed(sealed.close_label(emit, node, head, by_class), label))
+    for name in head.picks:
+        pick, attach = splice.detach(name)
+        attach(where_changed(emit.op("ArgMax", by_class, axis=1), pick))
+    return where_changed(closed, scores, sealed.is_matrix(graph, head))
+
+
+def _refuse_misread(patch: Patch) -> None:
+    graph, head = patch.graph, patch.head
+    for name in patch.siblings() if patch.task != "regression" else ():
+        layout = graph.layout(name)
+        if layout and layout.dtype not in FLOATS:
+            raise ModelError(
+                f"the label '{name}' is not made from '{head.outputs[0]}', so rules would not "
+                "reach it. Export the model without it, or with the label as the ArgMax of its scores."
+            )
+    for index in graph.downstream([head.scores]) & graph.upstream(graph.outputs):
+        node = graph.nodes[index]
+        if node.op_type == "ArgMin" or attribute(node, "largest") == 0:
+            raise ModelError(
+                f"{node.op_type} '{node.name}' picks the lowest of '{head.outputs[0]}', and rules "
+                "take the highest score to win. Export the model with its scores negated."
+            )
 
 
 def refuse_random(graph: Graph) -> None:

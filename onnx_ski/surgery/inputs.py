@@ -60,11 +60,13 @@ def _encoders(graph: Graph, inputs: list[Input]) -> dict[Column, Feature]:
     carried = {given.name: given.columns() for given in inputs if given.dtype == TEXT}
     encoders: dict[Column, Feature] = {}
     for node in graph.nodes if carried else ():
-        if not node.input or node.input[0] not in carried:
+        # An imputer's Where passes on its last input, wherever that is not missing.
+        source = node.input[-1 if node.op_type == "Where" else 0] if node.input else ""
+        if source not in carried:
             continue
-        columns, output = carried[node.input[0]], node.output[0]
+        columns, output = carried[source], node.output[0]
         picked = graph.value(node.input[1]) if len(node.input) > 1 else None
-        if node.op_type in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        if node.op_type in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Where"):
             carried[output] = columns
         elif node.op_type == "Concat" and all(name in carried for name in node.input):
             carried[output] = [column for name in node.input for column in carried[name]]
@@ -83,7 +85,7 @@ def _encoded(node: NodeProto, place: int) -> Feature | None:
         reads = [Column(output, place * len(values) + k, "float32") for k in range(len(values))]
         return Feature(reads=tuple(reads), encoding="one_hot", values=values)
     for name, dtype in (("values_int64s", "int64"), ("values_floats", "float32")):
-        if node.op_type == "LabelEncoder" and (codes := attribute(node, name)):
+        if node.op_type == "LabelEncoder" and len(codes := attribute(node, name, ())) > 1:
             values = tuple(attribute(node, "keys_strings", ()))
             column = Column(output, place, dtype)
             return Feature(reads=(column,), encoding="coded", values=values, codes=tuple(codes))

@@ -222,6 +222,8 @@ class Layers:
         match = closest(at, [*names, "output"])
         usable = [f"{layer.name} ({layer.activation})" for layer in self.hidden]
         guess = f" Did you mean '{match}'?" if match else ""
+        if self.graph.model.proto.functions:
+            guess += " Layers inside local functions show only after onnx.inliner has inlined them."
         return ModelError(
             f"{cause}.{guess}\nRules can go in at: {listing([*usable[-11:], 'output'])}"
         )

@@ -137,7 +137,7 @@ def load_model(source: PathLike | ModelProto) -> Model:
 
 
 def _is_sound(proto: ModelProto) -> bool:
-    """Protobuf accepts more than ONNX does: it gives bytes for bad text, and any number for a type."""
+    """Protobuf is lax: it gives bytes for bad text, and takes any number for a type."""
     graph, types = proto.graph, onnx.helper.get_all_tensor_dtypes()
     values = [*graph.input, *graph.output, *graph.value_info]
     texts = [graph.name, *(value.name for value in values), *(o.domain for o in proto.opset_import)]

@@ -16,7 +16,8 @@ from onnx_ski.rules.program import Program
 from onnx_ski.rules.theory import Theory, resolve
 from onnx_ski.rules.truths import Truth, offered_truths
 from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.head import Head, Task, choose_head
+from onnx_ski.surgery.head import Head, Task
+from onnx_ski.surgery.heads import choose_head, layers_behind
 from onnx_ski.surgery.inputs import interface
 from onnx_ski.surgery.layers import Join, Layers
 from onnx_ski.surgery.record import Calibration, Choices
@@ -185,3 +186,9 @@ class Patch:
         others = [name for name in graph.outputs if name not in self.head.outputs]
         read = {column.tensor for feature in self.schema.features for column in feature.reads}
         return [*(name for name in others if graph.maker.get(name) not in own), *sorted(read)]
+
+    def siblings(self) -> list[str]:
+        """List the outputs that the head's own last layer feeds, but that a patch cannot reach."""
+        behind = layers_behind(self.graph, self.head.scores)
+        others = [name for name in self.protected() if name in self.graph.outputs]
+        return [name for name in others if layers_behind(self.graph, name) == behind]

@@ -12,9 +12,16 @@ def sealing_node(graph: Graph, head: Head) -> NodeProto:
     return graph.nodes[graph.maker[head.scores]]
 
 
+def is_matrix(graph: Graph, head: Head) -> bool:
+    is_classifier = sealing_node(graph, head).op_type.endswith("Classifier")
+    return is_classifier or len(graph.shape(head.scores) or ()) == 2
+
+
 def open_logits(emit: Emitter, graph: Graph, head: Head, scores: str) -> str:
     """Give the head's logits as a matrix, from `scores`, the tensor that the host computes."""
     node = sealing_node(graph, head)
+    if head.logits:
+        return head.logits
     if head.is_sealed and node.op_type == "FusedGemm":
         kept = {
             a.name: attribute(node, a.name) for a in node.attribute if "activation" not in a.name
@@ -22,8 +29,8 @@ def open_logits(emit: Emitter, graph: Graph, head: Head, scores: str) -> str:
         return emit.op("Gemm", *node.input, **kept)
     if head.is_sealed and node.op_type == "LinearClassifier":
         return _linear_logits(emit, graph, head, node)
-    if not head.is_sealed and len(graph.shape(head.scores) or ()) != 2:
-        return emit.op("Reshape", scores, indices(-1, head.width))
+    if not is_matrix(graph, head):
+        scores = emit.op("Reshape", scores, indices(-1, head.width))
     if not head.is_sealed:
         return scores
 
@@ -61,12 +68,17 @@ def changed_rows(emit: Emitter, before: str, after: str) -> str:
 
 def close_scores(emit: Emitter, graph: Graph, head: Head, logits: str) -> tuple[str, str]:
     """Give new logits the form of the sealed tensor, and also as one logit for each class."""
-    if head.width == 1 and sealing_node(graph, head).op_type == "LinearClassifier":
-        logits = emit.op("Concat", emit.op("Neg", logits), logits, axis=1)
-    return (emit.op(head.activation, logits) if head.activation else logits), logits
+    is_linear = sealing_node(graph, head).op_type == "LinearClassifier"
+    by_class = logits
+    if head.width == 1 and (is_linear or head.picks):
+        by_class = emit.op("Concat", emit.op("Neg", logits), logits, axis=1)
+    scores = by_class if is_linear else logits
+    return (
+        emit.op(head.activation, scores) if head.is_sealed and head.activation else scores
+    ), by_class
 
 
 def close_label(emit: Emitter, node: NodeProto, head: Head, logits: str) -> str:
     is_text = bool(attribute(node, "classlabels_strings"))
     labels = np.array(head.labels, object) if is_text else np.array(head.labels).astype(np.int64)
-    return emit.op("Gather", labels, emit.op("ArgMax", logits, axis=1, keepdims=0))
+    return emit.op("Gather", labels, emit.op("ArgMax", logits, axis=1))

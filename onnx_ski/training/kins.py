@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from onnx_ski.errors import TrainingError
+from onnx_ski.errors import DataError, TrainingError, listing
 from onnx_ski.lowering.emitter import Array
 from onnx_ski.rules.verdicts import ruled_out
 from onnx_ski.runtime.batch import Batch
@@ -17,7 +17,7 @@ from onnx_ski.surgery.record import Calibration
 from onnx_ski.training.calibration import SOFTNESS, Differences
 from onnx_ski.training.contest import Contest, Result
 from onnx_ski.training.engine import NoEngine
-from onnx_ski.training.losses import label_matrix
+from onnx_ski.training.losses import label_matrix, sparing, supervised
 from onnx_ski.training.objective import Trunk
 from onnx_ski.training.readout import class_prior
 from onnx_ski.training.say import choose_say, with_say
@@ -54,7 +54,21 @@ def finetune_patch(
         )
     open_rows = _undecided(patch, rows, labels)
     trunk = Trunk(patch, rows.part(open_rows), settings.device)
-    contest = Contest(trunk, labels[open_rows], settings)
+    loss = supervised(patch, labels[open_rows], settings)
+    if (
+        labels.ndim == 1
+        and (absent := np.bincount(labels, minlength=patch.classes.count) == 0).any()
+    ):
+        names = listing(np.array(patch.classes.names)[absent])
+        if absent.sum() == len(absent) - 1:
+            raise DataError(
+                f"the data have one class only, and none of {names}. Add rows of another."
+            )
+        log.warning(
+            "The data have no row of %s, so check on other rows that it is still answered.", names
+        )
+        loss = loss if host_weights else sparing(loss, absent)
+    contest = Contest(trunk, labels[open_rows], settings, loss)
     bare = Trial(contest.trunk, None, host_weights, dropout=settings.dropout or 0.0)
     plain = None
     if host_weights and not patch.choices.paper:

@@ -95,6 +95,15 @@ def class_weights(patch: Patch, labels: Array, settings: Settings) -> Array:
     return weights
 
 
+def sparing(loss: Loss, absent: Array) -> Loss:
+    """Leave classes out of a loss. Data with no row of a class say nothing against it."""
+
+    def without(into: Feeding, logits: str) -> str:
+        return loss(into, into.emit.op("Add", logits, np.where(absent, -1e4, 0).astype(np.float32)))
+
+    return without
+
+
 def supervised(patch: Patch, labels: Array, settings: Settings) -> Loss:
     """The usual loss for the patch's task."""
     weights, targets = class_weights(patch, labels, settings), label_matrix(patch, labels)

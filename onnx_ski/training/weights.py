@@ -78,7 +78,7 @@ def weights_to_train(patch: Patch, scope: Scope) -> list[str]:
     weights = host_weights(graph, nodes)
     free = [name for name in weights if name not in needed]
     if not free:
-        cause = "they are quantised, or sealed inside an operator"
+        cause = "they are quantised, or inside an operator or a local function"
         cause = "another output or a rule depends on them all" if weights else cause
         raise TrainingError(
             f"the model's own weights cannot be trained: {cause}. "
