@@ -88,7 +88,7 @@ def _refuse_misread(patch: Patch) -> None:
         if layout and layout.dtype not in FLOATS:
             raise ModelError(
                 f"the label '{name}' is not made from '{head.outputs[0]}', so rules would not "
-                "reach it. Export the model without it, or with the label as the ArgMax of its scores."
+                "reach it. Export the model without it, or with the ArgMax of its scores as label."
             )
     for index in graph.downstream([head.scores]) & graph.upstream(graph.outputs):
         node = graph.nodes[index]

@@ -6,8 +6,12 @@ import pandas as pd
 import pytest
 from skl2onnx import to_onnx
 from sklearn.compose import ColumnTransformer
-from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, VotingClassifier
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
@@ -22,6 +26,17 @@ HOSTS = {
     "linear svm": (LinearSVC(), IRIS_LABELS, 2),
     "forest": (RandomForestClassifier(5, random_state=0), IRIS_LABELS, 2),
     "binary boosting": (GradientBoostingClassifier(n_estimators=5), IRIS_LABELS // 2, 1),
+    "neighbours": (KNeighborsClassifier(), IRIS_LABELS, 2),
+    "imputer": (make_pipeline(SimpleImputer(), LogisticRegression(max_iter=500)), IRIS_LABELS, 2),
+    "binary voting": (
+        VotingClassifier(
+            [("a", LogisticRegression()), ("b", MLPClassifier(4, solver="lbfgs", random_state=0))],
+            voting="soft",
+            flatten_transform=False,
+        ),
+        IRIS_LABELS // 2,
+        1,
+    ),
 }
 
 
@@ -40,6 +55,8 @@ def test_a_guarantee_changes_the_label_and_the_scores_together(kind):
     assert (old_label[holds] == last).all()
     assert (label[holds] != last).all()
     assert (shares[holds, -1] < 1e-6).all()
+    if kind != "linear svm":
+        np.testing.assert_allclose(shares.sum(axis=1), 1, atol=1e-5)
     np.testing.assert_array_equal(label[~holds], old_label[~holds])
     np.testing.assert_array_equal(shares[~holds], old_shares[~holds])
     assert onnx_ski.eject(patched).model == host
@@ -65,6 +82,12 @@ def test_learned_rules_go_in_at_the_output_and_train(kind):
 def test_a_classifier_that_only_votes_is_refused_with_the_reason():
     with pytest.raises(onnx_ski.ModelError, match="SVMClassifier gives votes or margins"):
         onnx_ski.inject(to_onnx(SVC().fit(IRIS, IRIS_LABELS), IRIS[:1]), IRIS_HEADER + "never(0).")
+
+
+def test_a_label_that_rules_could_not_reach_is_refused():
+    host = to_onnx(OneVsRestClassifier(LogisticRegression()).fit(IRIS, IRIS_LABELS), IRIS[:1])
+    with pytest.raises(onnx_ski.ModelError, match="rules would not reach it"):
+        onnx_ski.inject(host, IRIS_HEADER + "never(2) :- PetalWidth > 2.")
 
 
 def test_a_linear_regression_takes_bounds():

@@ -228,3 +228,15 @@ def test_a_row_that_the_host_cannot_answer_is_named():
 def test_a_model_with_only_guarantees_has_nothing_to_train_by_default():
     with pytest.raises(TrainingError, match=r"no learned rules.*--train all"):
         onnx_ski.finetune(onnx_ski.inject(MLP, IRIS_HEADER + "never(0)."), (IRIS, IRIS_LABELS))
+
+
+def test_a_class_with_no_row_is_still_answered(caplog):
+    rules = IRIS_HEADER + "class(1) :- PetalWidth > 0.8, PetalWidth < 1.7."
+    tuned = onnx_ski.inject(MLP, rules, data=(IRIS[:100], IRIS_LABELS[:100]))
+    assert "no row of 2" in caplog.text
+    assert (scores(tuned, IRIS[100:]).argmax(axis=1) == 2).mean() > 0.85
+
+
+def test_data_of_one_class_are_refused():
+    with pytest.raises(onnx_ski.DataError, match="one class only"):
+        onnx_ski.inject(MLP, IRIS_RULES, data=(IRIS[:50], IRIS_LABELS[:50]))
