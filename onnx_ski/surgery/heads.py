@@ -41,8 +41,7 @@ def _merged(graph: Graph, first: Head, second: Head, is_regression: bool) -> Hea
     is_clearer = not first.activation and second.activation and not second.is_sealed
     shown = second if follows and is_clearer and second.width == first.width else first
     # One label for each row shows that these are classes, whatever made their probabilities.
-    later = {graph.nodes[index].op_type for index in graph.downstream([first.scores])}
-    is_exclusive = first.is_guessed and first.width > 1 and (second.picks or "ArgMax" in later)
+    is_exclusive = first.is_guessed and first.width > 1 and second.picks
     return replace(
         first,
         outputs=tuple(sorted(first.outputs + second.outputs, key=graph.outputs.index)),

@@ -148,7 +148,9 @@ def _sealed(graph: Graph, head: Head) -> Head:
             fresh = {read for read in source.input if read in graph.live} - seen
             seen |= fresh
             stack += fresh
-    activation = "Softmax" if sources == {"Softmax"} else "Sigmoid"
+    later = {graph.nodes[index].op_type for index in graph.downstream([head.scores])}
+    is_exclusive = sources == {"Softmax"} or (head.width > 1 and "ArgMax" in later)
+    activation = "Softmax" if is_exclusive else "Sigmoid"
     return replace(head, activation=activation, is_sealed=True, is_guessed=True)
 
 

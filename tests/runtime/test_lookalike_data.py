@@ -48,9 +48,10 @@ def test_a_first_row_that_counts_up_needs_an_option(tmp_path):
 
 
 def test_columns_of_several_labels_are_matched_by_name():
-    host = onnx_ski.inject(dense(last="Sigmoid"), IRIS_HEADER + IRIS_CLASSES + "class(setosa).")
+    rules = "never(setosa) :- PetalLength > 2. never(virginica) :- PetalLength < 5."
+    host = onnx_ski.inject(dense(last="Sigmoid"), IRIS_HEADER + IRIS_CLASSES + rules)
     answers = onnx_ski.predict(host, IRIS).decisions.astype(int)
-    assert len({tuple(column) for column in answers.T}) > 1
+    assert len({tuple(column) for column in answers.T}) == 3
     labels = pd.DataFrame(answers, columns=["setosa", "versicolor", "virginica"])
     frame = pd.concat([FRAME.iloc[:, :4], labels.iloc[:, [1, 2, 0]]], axis=1)
     found = onnx_ski.evaluate(host, frame, target=list(frame.columns[4:]))

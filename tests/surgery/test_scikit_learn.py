@@ -8,10 +8,9 @@ from skl2onnx import to_onnx
 from sklearn.compose import ColumnTransformer
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, VotingClassifier
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
@@ -30,7 +29,10 @@ HOSTS = {
     "imputer": (make_pipeline(SimpleImputer(), LogisticRegression(max_iter=500)), IRIS_LABELS, 2),
     "binary voting": (
         VotingClassifier(
-            [("a", LogisticRegression()), ("b", MLPClassifier(4, solver="lbfgs", random_state=0))],
+            [
+                ("a", LogisticRegression()),
+                ("b", SGDClassifier("log_loss", alpha=0.1, random_state=0)),
+            ],
             voting="soft",
             flatten_transform=False,
         ),
