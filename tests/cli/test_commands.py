@@ -1,5 +1,6 @@
 """The command line's own promises: exit statuses, streams, default names and start-up cost."""
 
+import contextlib
 import json
 import os
 import pty
@@ -114,25 +115,21 @@ def test_bad_input_is_exit_2_with_one_message_and_nothing_written(
 
 def test_training_shows_a_progress_bar_on_a_terminal(files, tmp_path):
     screen, terminal = pty.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "onnx_ski",
-        "inject",
-        "model.onnx",
-        "rules.pl",
-        "--data",
-        "rows.csv",
-    ]
-    subprocess.run(
-        command,
+    process = subprocess.Popen(
+        [sys.executable, "-m", "onnx_ski", "inject", "model.onnx", "rules.pl", "--data=rows.csv"],
         cwd=tmp_path,
         stderr=terminal,
         stdout=subprocess.DEVNULL,
-        check=True,
         env=os.environ | {"TERM": "xterm"},
     )
-    assert b"loss" in os.read(screen, 2**16)
+    os.close(terminal)
+    shown = b""
+    # A terminal holds only a few frames, and on Linux its end is an error.
+    with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as frames:
+        while frame := frames.read(4096):
+            shown += frame
+    assert process.wait() == 0
+    assert b"loss" in shown
 
 
 def test_examples_never_overwrite_a_changed_file(cli, tmp_path):
