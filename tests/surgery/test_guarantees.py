@@ -102,6 +102,24 @@ def test_guarantees_hold_on_wild_inputs_before_and_after_training(head, dtype, o
                 assert not forced or shares[forced[0]] > 1 - 1e-6
 
 
+@pytest.mark.parametrize("op", oracle.CRISP)
+@pytest.mark.parametrize("sides", [("A", "B"), ("A", "0.5"), ("0.5", "A"), ("A", "0 / 0")])
+@pytest.mark.parametrize("opset", [9, 17])
+def test_a_never_of_one_comparison_holds_just_where_it_is_true_or_reads_nan(op, sides, opset):
+    values = [0, 0.5, 1, np.nan, np.inf, -np.inf]
+    rows = np.array([[a, b, 0, 0] for a in values for b in values], np.float32)
+    meanings = {"A": rows[:, 0], "B": rows[:, 1], "0.5": 0.5, "0 / 0": np.nan}
+    reads_nan = np.isnan([meanings[side] for side in sides if side.isalpha()]).any(axis=0)
+    pairs = np.broadcast(*[meanings[side] for side in sides])
+    holds = np.array([oracle.CRISP[op](a, b) for a, b in pairs])
+    rules = f":- features([A, B, C, D]). never(0) :- {f' {op} '.join(sides)}."
+    host = dense(opset=opset)
+    after = scores(onnx_ski.inject(host, rules), rows)
+    np.testing.assert_array_equal(
+        np.isfinite(after[:, 0]) & (after[:, 0] < -1e30), holds | reads_nan
+    )
+
+
 def test_never_leaves_the_order_of_the_other_classes_alone():
     host, rows = dense((4, 8, 5)), np.vstack([IRIS, IRIS * 1e30])
     before, after = (
