@@ -91,7 +91,9 @@ def rare_first(verdicts: Verdicts, labelled: int, seed: int) -> Lessons:
         weights = np.bincount(verdicts.pattern[pool])[verdicts.pattern[pool]] ** -0.5
         # Rows where the rules leave a choice teach little, and must not crowd out the labels.
         decided = int((verdicts.allowed[pool].sum(axis=1) == 1).sum())
-        size = min(len(pool), max(decided, len(fitted) // 4), _LONGEST_EPOCH)
+        # The same few rare rows, drawn again and again, are memorised. New rows earn more draws.
+        earned = len(extra) + len(fitted) // 50
+        size = min(len(pool), max(decided, len(fitted) // 4), earned, _LONGEST_EPOCH)
 
         def draw(random: np.random.Generator) -> Array:
             drawn = random.choice(pool, size, p=weights / weights.sum()) if size else pool[:0]

@@ -7,7 +7,7 @@ import onnx_ski
 from onnx_ski import RuleError
 from onnx_ski.lowering.emitter import Emitter
 from onnx_ski.training.kill import cost
-from onnx_ski.training.semantic import weigh_rules
+from onnx_ski.training.semantic import Verdicts, rare_first, weigh_rules
 from tests.hosts import (
     IRIS,
     IRIS_CSV,
@@ -145,6 +145,14 @@ def test_the_most_specific_rule_speaks_and_the_labels_have_the_last_word():
     assert allowed[[0, 200, 400]].tolist() == [pair, [False, False, True], [False, True, False]]
     allowed = weigh_rules(holds, covered, np.repeat([0, 1, 2], [170, 30, 200])).allowed
     assert allowed[[0, 200, 400]].tolist() == [two_pairs, [False, False, True], [True, True, True]]
+
+
+@pytest.mark.parametrize(("unlabelled", "least", "most"), [(0, 1.1, 2), (10_000, 4, 20)])
+def test_rare_patterns_are_drawn_more_often_and_far_more_given_new_rows(unlabelled, least, most):
+    pattern = (np.arange(10_000 + unlabelled) % 500 == 0) * 1
+    lessons = rare_first(Verdicts(pattern, np.eye(2, dtype=bool)[pattern]), 10_000, seed=0)
+    epoch = lessons.draw(np.arange(10_000))(np.random.default_rng(0))
+    assert least < pattern[epoch].mean() / pattern.mean() < most
 
 
 def test_kbann_has_links_of_omega_and_trains_beyond_its_rules():
