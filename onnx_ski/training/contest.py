@@ -62,7 +62,8 @@ class Contest:
         if is_scout:
             settings = replace(settings, epochs=None, learning_rate=None, batch_size=None)
         draw = shuffled(self.fitted, _ENOUGH_ROWS) if is_scout else self._draw(self.fitted)
-        return Trainer(trial.objective(self.loss, settings), settings, draw, title, is_scout)
+        objective = trial.objective(self.loss, settings)
+        return Trainer(objective, settings, draw, title, is_scout, bool(trial.host_weights))
 
     def run(self, trial: Trial, title: str, may_stay: bool = False) -> Result:
         trainer = self._trainer(trial, title)

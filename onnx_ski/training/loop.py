@@ -70,7 +70,8 @@ class Trainer:
         settings: Settings,
         draw: Draw,
         title: str,
-        is_scout: bool = False,
+        is_scout: bool,
+        trains_host: bool,
     ) -> None:
         self.objective, self.settings, self.draw = objective, settings, draw
         self.title, self.is_scout = title, is_scout
@@ -85,7 +86,11 @@ class Trainer:
         steps = math.ceil(rows / self.batch)
         # Few rows make short epochs, so patience is also counted in steps.
         self.patience = 3 if is_heavy else max(9, math.ceil(300 / steps))
-        self.epochs = settings.epochs or (20 if is_heavy else max(100, math.ceil(3000 / steps)))
+        # A host's own layers can learn slowly, across plateaus, so they may stall for as long as
+        # they have been improving.
+        self.is_patient = trains_host and not is_heavy
+        most = max(300 if self.is_patient else 100, math.ceil(3000 / steps))
+        self.epochs = settings.epochs or (20 if is_heavy else most)
 
     def _epoch(
         self, engine: Engine, random: np.random.Generator, order: Array, rate: float
@@ -113,15 +118,17 @@ class Trainer:
         random, rate, rates = np.random.default_rng(self.settings.seed), self.rate, list[float]()
         first = Fit(*engine.evaluate(held))
         best = Run(engine.weights(), [], first, engine)
-        lowest, waited = first.loss if may_stay else math.inf, 0
-        while len(rates) < self.epochs and waited < self.patience:
+        lowest, waited, patience = first.loss if may_stay else math.inf, 0, self.patience
+        while len(rates) < self.epochs and waited < patience:
             rates.append(rate)
             self._epoch(engine, random, self.draw(random), rate)
             fit = self._watch(Fit(*engine.evaluate(held)), first, len(rates), self.epochs)
             waited = 0 if fit.loss < lowest * 0.999 - 1e-6 else waited + 1
             if fit.loss < lowest:
                 best, lowest = Run(engine.weights(), list(rates), fit, engine), fit.loss
-            if waited and waited % math.ceil(self.patience / 3) == 0:
+            if self.is_patient:
+                patience = max(patience, len(rates) - waited)
+            if waited and waited % math.ceil(patience / 3) == 0:
                 rate /= 2
         engine.restore(best.weights)
         return best

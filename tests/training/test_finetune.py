@@ -240,3 +240,11 @@ def test_a_class_with_no_row_is_still_answered(caplog):
 def test_data_of_one_class_are_refused():
     with pytest.raises(onnx_ski.DataError, match="one class only"):
         onnx_ski.inject(MLP, IRIS_RULES, data=(IRIS[:50], IRIS_LABELS[:50]))
+
+
+def test_a_host_that_learns_slowly_is_given_time_on_a_plateau():
+    ranks = np.random.default_rng(0).integers(1, 14, (5000, 4)).astype(np.float32)
+    has_pair = (np.diff(np.sort(ranks), axis=1) == 0).any(axis=1).astype(int)
+    tuned = onnx_ski.finetune(dense((4, 64, 64, 2)), (ranks[:3000], has_pair[:3000]), train="all")
+    # A network that gives up on the first plateau gets about 68%.
+    assert (scores(tuned, ranks[3000:]).argmax(axis=1) == has_pair[3000:]).mean() > 0.75
