@@ -97,7 +97,8 @@ def _clip(s: Site) -> str:
 
 
 def _positive(s: Site, x: str) -> str:
-    return s.emit.cast(s.op("Greater", x, 0), bool, "float32")
+    """1 above zero and else 0. A slope this steep is a step, in one node and not two."""
+    return s.op("HardSigmoid", x, alpha=3e38, beta=0.0)
 
 
 def _leaky(s: Site, below: Operand | float) -> str:
