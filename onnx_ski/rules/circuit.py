@@ -14,8 +14,6 @@ Node = int
 
 COMPARISONS = frozenset({"less", "at_most", "equal", "differ"})
 TRUTHS = COMPARISONS | {"true", "false", "and", "or", "not", "holds", "is_nan", "weigh", "level"}
-# What holds of (b, a) just where each of these fails of the numbers (a, b).
-_OPPOSITES = {"less": "at_most", "at_most": "less", "differ": "equal"}
 
 # Every arithmetic operator, with its value on constants.
 ARITHMETIC: dict[str, Any] = {
@@ -116,18 +114,6 @@ class Circuit(Dag):
         if op in ("equal", "differ") and left > right:
             left, right = right, left
         return self.node(op, (left, right), scale)
-
-    def or_reads_nan(self, truth: Node) -> Node:
-        """Make a crisp truth hold also where a column that it reads is NaN."""
-        op, sides = self.ops[truth], self.args[truth]
-        if op in _OPPOSITES and all(
-            self.ops[side] in ("column", "unscaled", "constant") and self.data[side] is not math.nan
-            for side in sides
-        ):
-            # The opposite comparison is false on NaN too, so its negation needs no test for NaN.
-            return self.negate(self.compare(_OPPOSITES[op], *reversed(sides)))
-        read = [node for node in self.reachable([truth]) if self.ops[node] == "column"]
-        return self.any_of([truth, *[self.node("is_nan", (node,)) for node in read]])
 
     def calculate(self, op: str, *operands: Node) -> Node:
         if len(operands) == 1 and op in ("sum", "least", "greatest"):

@@ -193,7 +193,9 @@ def _rules(
         labelled = _by_label(resolver, conclusion, solutions)
     for label, found in labelled.items():
         holds = resolver.holds(found)
-        holds = circuit.or_reads_nan(holds) if kind == "never" else holds
+        if kind == "never":
+            read = [n for n in circuit.reachable([holds]) if circuit.ops[n] == "column"]
+            holds = circuit.any_of([holds, *[circuit.node("is_nan", (node,)) for node in read]])
         yield Rule(clause, kind, label, None, holds, holds)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_ski
 from tests import oracle
-from tests.hosts import IRIS, IRIS_HEADER, dense, scores, softmax
+from tests.hosts import IRIS, IRIS_HEADER, dense, scores, softmax, truth
 
 WILD = [np.nan, np.inf, -np.inf, 1e30, -1e30, 1e15, 6e4]
 
@@ -118,6 +118,14 @@ def test_a_never_of_one_comparison_holds_just_where_it_is_true_or_reads_nan(op, 
     np.testing.assert_array_equal(
         np.isfinite(after[:, 0]) & (after[:, 0] < -1e30), holds | reads_nan
     )
+
+
+@pytest.mark.parametrize("op", oracle.FUZZY)
+def test_a_compiled_never_is_as_fuzzy_as_its_comparison(op):
+    rules = f":- features([A]), classes([a, b]). class(a). never(a) :- A {op} 1."
+    values = np.arange(-2, 11) / 4
+    expected = [1 - oracle.FUZZY[op](value, 1) for value in values]
+    np.testing.assert_allclose(truth(rules, values[:, None], "fuzzy")[:, 0], expected, atol=1e-6)
 
 
 def test_never_leaves_the_order_of_the_other_classes_alone():
