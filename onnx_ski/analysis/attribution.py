@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_ski.analysis.witness import NO_RULE, Witness
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.theory import GUARANTEED
-from onnx_ski.rules.truths import goals_of
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.probes import crisp_probe
+from onnx_ski.data.batch import Batch
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.theory import GUARANTEED
+from onnx_ski.language.truths import goals_of
+from onnx_ski.patch.probes import crisp_probe
 from onnx_ski.runtime.runner import Feeds
 
 _MOST_GOALS = 4096

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_ski.analysis.witness import UNKNOWN_CLASS, Testimony, Witness
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from onnx_ski.analysis.attribution import Attributor, Reason, changed_rows
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
 from onnx_ski.analysis.metrics import Metrics, Tally, sign_test
 from onnx_ski.analysis.witness import Witness
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.theory import GUARANTEED
-from onnx_ski.runtime.answers import Answers, Predictor, spell
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.dataset import Dataset
+from onnx_ski.data.batch import Batch
+from onnx_ski.data.dataset import Dataset
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.theory import GUARANTEED
+from onnx_ski.patch.answers import Answers, Predictor, spell
+from onnx_ski.patch.patch import Patch
 from onnx_ski.runtime.runner import Feeds, row_count, take
 from onnx_ski.runtime.sessions import Device
-from onnx_ski.surgery.patch import Patch
 
 _MOST_EXAMPLES = 100
 _TIMED_ROWS, _TIMED_SECONDS = 1024, 0.05

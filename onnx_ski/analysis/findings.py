@@ -7,13 +7,13 @@ import numpy as np
 
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
 from onnx_ski.analysis.witness import Testimony, Witness
+from onnx_ski.circuit.circuit import Circuit, Node
+from onnx_ski.data.batch import Batch
 from onnx_ski.errors import counted
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.circuit import Circuit, Node
-from onnx_ski.rules.theory import Rule, Theory
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.probes import crisp_probe
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.theory import Rule, Theory
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.probes import crisp_probe
 
 Fault = Literal[
     "impossible",

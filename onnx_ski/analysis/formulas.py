@@ -9,9 +9,9 @@ from typing import Any
 
 import z3
 
-from onnx_ski.rules.circuit import Node
-from onnx_ski.rules.features import Column, Feature
-from onnx_ski.rules.theory import Rule, Theory
+from onnx_ski.circuit.circuit import Node
+from onnx_ski.circuit.schema import Column, Feature
+from onnx_ski.language.theory import Rule, Theory
 
 Formula = Any
 # Stands for infinity.

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.circuit import COMPARISONS
-from onnx_ski.rules.features import TEXT, Column, Feature
+from onnx_ski.circuit.circuit import COMPARISONS
+from onnx_ski.circuit.schema import TEXT, Column, Feature
+from onnx_ski.graph.emitter import Array
+from onnx_ski.patch.patch import Patch
 from onnx_ski.runtime.runner import Feeds
-from onnx_ski.surgery.patch import Patch
 
 _ROWS, _FEW_ROWS, _WIDE = 256, 4, 10_000
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.runtime.answers import Answers
-from onnx_ski.surgery.head import Task
+from onnx_ski.graph.emitter import Array
+from onnx_ski.host.head import Task
+from onnx_ski.patch.answers import Answers
 
 
 @dataclass(frozen=True)

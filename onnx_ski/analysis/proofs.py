@@ -9,7 +9,7 @@ import z3
 from onnx_ski.analysis.findings import Finding, finding
 from onnx_ski.analysis.formulas import Formula, Formulas
 from onnx_ski.errors import counted, listing
-from onnx_ski.rules.theory import Rule, Theory
+from onnx_ski.language.theory import Rule, Theory
 
 _QUERY_SECONDS = 5.0
 

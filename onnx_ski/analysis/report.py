@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx_ski.analysis.evaluation import Evaluation
 from onnx_ski.analysis.metrics import percent
 from onnx_ski.errors import counted
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.patch.patch import Patch
 
 _SIGNIFICANT = 0.05
 _MOST_LAYERS = 5

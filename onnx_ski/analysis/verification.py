@@ -9,15 +9,15 @@ import numpy as np
 from onnx_ski.analysis.made_up_rows import probe_rows
 from onnx_ski.analysis.witness import Witness
 from onnx_ski.errors import ModelError, counted
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.theory import GUARANTEED
-from onnx_ski.runtime.answers import Predictor
+from onnx_ski.graph.emitter import Array
+from onnx_ski.graph.model import Model
+from onnx_ski.graph.save import checker_fault
+from onnx_ski.language.theory import GUARANTEED
+from onnx_ski.patch.answers import Predictor
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.splice import Splice
 from onnx_ski.runtime.runner import agree, row_count
 from onnx_ski.runtime.sessions import open_session
-from onnx_ski.surgery.model import Model
-from onnx_ski.surgery.patch import Patch
-from onnx_ski.surgery.save import checker_fault
-from onnx_ski.surgery.splice import Splice
 
 log = logging.getLogger("onnx_ski")
 

@@ -9,14 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.theory import GUARANTEED
-from onnx_ski.rules.verdicts import in_force
-from onnx_ski.runtime.answers import Answers
-from onnx_ski.runtime.probes import crisp_probe
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.theory import GUARANTEED
+from onnx_ski.language.verdicts import in_force
+from onnx_ski.patch.answers import Answers
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.probes import crisp_probe
 from onnx_ski.runtime.runner import Feeds
 from onnx_ski.runtime.sessions import Device
-from onnx_ski.surgery.patch import Patch
 
 NO_RULE = UNKNOWN_CLASS = -1
 _CELLS = 2**24

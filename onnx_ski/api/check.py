@@ -15,16 +15,16 @@ from onnx_ski.api.opening import (
     refuse_unknown,
     with_naming,
 )
+from onnx_ski.circuit.classes import NAME_THE_CLASSES, Classes
 from onnx_ski.errors import DataError, listing
-from onnx_ski.rules.classes import NAME_THE_CLASSES, Classes
-from onnx_ski.rules.guesses import apparent_features
-from onnx_ski.rules.layout import lay_out
-from onnx_ski.rules.program import Program
-from onnx_ski.rules.theory import resolve
-from onnx_ski.surgery.alone import rules_alone
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.patch import Patch, class_names
-from onnx_ski.surgery.record import Choices
+from onnx_ski.graph.index import Graph
+from onnx_ski.language.guesses import apparent_features
+from onnx_ski.language.layout import lay_out
+from onnx_ski.language.program import Program
+from onnx_ski.language.theory import resolve
+from onnx_ski.patch.alone import rules_alone
+from onnx_ski.patch.patch import Patch, class_names
+from onnx_ski.patch.record import Choices
 
 _PROOF_SECONDS = 120.0
 

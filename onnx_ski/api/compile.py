@@ -10,10 +10,10 @@ from onnx_ski.api.opening import Naming, RulesLike, read_rules, refuse_unknown, 
 from onnx_ski.api.results import Made, written
 from onnx_ski.errors import RuleError, listing
 from onnx_ski.files import PathLike, refuse_overwrite
-from onnx_ski.rules.binding import NAME_THE_FEATURES
-from onnx_ski.surgery.alone import rules_alone
-from onnx_ski.surgery.build import build
-from onnx_ski.surgery.record import Choices, Logic
+from onnx_ski.language.binding import NAME_THE_FEATURES
+from onnx_ski.patch.alone import rules_alone
+from onnx_ski.patch.build import build
+from onnx_ski.patch.record import Choices, Logic
 
 log = logging.getLogger("onnx_ski")
 

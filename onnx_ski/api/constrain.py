@@ -15,13 +15,13 @@ from onnx_ski.api.finetune import (
 )
 from onnx_ski.api.opening import ModelLike, RulesLike, open_any, read_rules, with_naming
 from onnx_ski.api.results import written
+from onnx_ski.data.sources import Data
 from onnx_ski.errors import ModelError, TrainingError
 from onnx_ski.files import PathLike, refuse_overwrite
-from onnx_ski.rules.program import Program
-from onnx_ski.runtime.sources import Data
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.patch import Patch
-from onnx_ski.surgery.record import Choices
+from onnx_ski.graph.index import Graph
+from onnx_ski.language.program import Program
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.record import Choices
 from onnx_ski.training.constrain import constrain_host, refuse_unfit
 from onnx_ski.training.engine import is_first_process
 from onnx_ski.training.settings import Method, require_choice

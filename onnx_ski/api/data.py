@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from onnx_ski.analysis.metrics import is_at_chance
 from onnx_ski.api.opening import Reading, names_in
+from onnx_ski.data.batch import Batch
+from onnx_ski.data.dataset import Dataset, Labels
+from onnx_ski.data.matching import feature_titles
+from onnx_ski.data.sources import Data
+from onnx_ski.data.table import DataOptions
 from onnx_ski.errors import DataError, RuleError, listing
-from onnx_ski.rules.binding import NAME_THE_FEATURES
-from onnx_ski.runtime.answers import Predictor
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.dataset import Dataset, Labels
-from onnx_ski.runtime.matching import feature_titles
-from onnx_ski.runtime.sources import Data
-from onnx_ski.runtime.table import DataOptions
-from onnx_ski.surgery.inputs import interface
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.host.inputs import interface
+from onnx_ski.language.binding import NAME_THE_FEATURES
+from onnx_ski.patch.answers import Predictor
+from onnx_ski.patch.patch import Patch
 
 log = logging.getLogger("onnx_ski")
 

@@ -17,17 +17,17 @@ from onnx_ski.api.opening import (
     refuse_overwriting_model,
     refuse_unknown,
 )
+from onnx_ski.circuit.schema import Names, Schema
+from onnx_ski.data.sources import Data
 from onnx_ski.errors import ModelError, SkiError, listing
 from onnx_ski.files import PathLike, atomic_write, refuse_overwrite
-from onnx_ski.rules.features import Names, Schema
-from onnx_ski.runtime.answers import Predictor
+from onnx_ski.graph.index import Graph
+from onnx_ski.host.heads import choose_head
+from onnx_ski.host.inputs import interface
+from onnx_ski.patch.answers import Predictor
+from onnx_ski.patch.build import Opened
+from onnx_ski.patch.patch import Patch
 from onnx_ski.runtime.sessions import Device
-from onnx_ski.runtime.sources import Data
-from onnx_ski.surgery.build import Opened
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.heads import choose_head
-from onnx_ski.surgery.inputs import interface
-from onnx_ski.surgery.patch import Patch
 
 
 def evaluate(

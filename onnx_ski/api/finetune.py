@@ -11,17 +11,17 @@ from onnx_ski.analysis.verification import verify as verify_model
 from onnx_ski.api.data import named_by_header, open_data, refuse_scrambled
 from onnx_ski.api.opening import ModelLike, Reading, RulesLike, open_any, patch_of, refuse_unknown
 from onnx_ski.api.results import Made, written
+from onnx_ski.data.batch import Batch
+from onnx_ski.data.sources import Data
 from onnx_ski.errors import DataError, TrainingError
 from onnx_ski.files import PathLike, refuse_overwrite
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.program import Program
-from onnx_ski.runtime.answers import Predictor
-from onnx_ski.runtime.batch import Batch
+from onnx_ski.graph.emitter import Array
+from onnx_ski.graph.model import Model
+from onnx_ski.language.program import Program
+from onnx_ski.patch.answers import Predictor
+from onnx_ski.patch.build import build, refuse_random
+from onnx_ski.patch.patch import Patch
 from onnx_ski.runtime.sessions import Device, require_cuda
-from onnx_ski.runtime.sources import Data
-from onnx_ski.surgery.build import build, refuse_random
-from onnx_ski.surgery.model import Model
-from onnx_ski.surgery.patch import Patch
 from onnx_ski.training.engine import is_first_process
 from onnx_ski.training.kins import Outcome, finetune_patch
 from onnx_ski.training.settings import EngineName, Progress, Scope, Settings

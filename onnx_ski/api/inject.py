@@ -19,11 +19,11 @@ from onnx_ski.api.opening import (
 from onnx_ski.api.results import Made, written
 from onnx_ski.errors import ModelError, listing
 from onnx_ski.files import PathLike, refuse_overwrite
-from onnx_ski.rules.binding import NAME_THE_FEATURES
-from onnx_ski.surgery.build import Opened, build
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.patch import Patch
-from onnx_ski.surgery.record import Choices
+from onnx_ski.graph.index import Graph
+from onnx_ski.language.binding import NAME_THE_FEATURES
+from onnx_ski.patch.build import Opened, build
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.record import Choices
 
 if TYPE_CHECKING:
     from onnx_ski.api.finetune import Training

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 from onnx_ski.api.opening import ModelLike, Naming, open_any, patch_of, refuse_unknown
-from onnx_ski.rules.features import TEXT
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.head import Head
-from onnx_ski.surgery.heads import find_heads
-from onnx_ski.surgery.inputs import fixed_batch, interface
-from onnx_ski.surgery.layers import Layers
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.circuit.schema import TEXT
+from onnx_ski.graph.index import Graph, fixed_batch
+from onnx_ski.host.head import Head
+from onnx_ski.host.heads import find_heads
+from onnx_ski.host.inputs import interface
+from onnx_ski.host.layers import Layers
+from onnx_ski.patch.patch import Patch
 
 
 @dataclass(frozen=True)

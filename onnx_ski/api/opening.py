@@ -10,13 +10,13 @@ from onnx import ModelProto
 from onnx_ski.api.results import Made
 from onnx_ski.errors import ModelError, SkiError
 from onnx_ski.files import PathLike, refuse_overwrite
-from onnx_ski.rules.program import Program, read_program
-from onnx_ski.rules.source import read_source
-from onnx_ski.surgery.build import Opened, open_model
-from onnx_ski.surgery.head import Task
-from onnx_ski.surgery.model import load_model
-from onnx_ski.surgery.patch import Patch
-from onnx_ski.surgery.record import Choices
+from onnx_ski.graph.model import load_model
+from onnx_ski.host.head import Task
+from onnx_ski.language.program import Program, read_program
+from onnx_ski.language.source import read_source
+from onnx_ski.patch.build import Opened, open_model
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.record import Choices
 
 ModelLike = PathLike | ModelProto | Made
 # The path of a rule file, or the rules as text.

@@ -12,14 +12,14 @@ from onnx_ski.analysis.attribution import Attributor, Reason, changed_rows
 from onnx_ski.analysis.witness import Witness
 from onnx_ski.api.data import open_data
 from onnx_ski.api.opening import ModelLike, Reading, RulesLike, open_any, patch_of, refuse_unknown
+from onnx_ski.data.batch import Batch
+from onnx_ski.data.sources import Data
 from onnx_ski.errors import ModelError, counted
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.runtime.answers import NO_ANSWER, Answers, Predictor, spell
-from onnx_ski.runtime.batch import Batch
+from onnx_ski.graph.emitter import Array
+from onnx_ski.host.head import Task
+from onnx_ski.patch.answers import NO_ANSWER, Answers, Predictor, spell
 from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sessions import Device
-from onnx_ski.runtime.sources import Data
-from onnx_ski.surgery.head import Task
 
 log = logging.getLogger("onnx_ski")
 

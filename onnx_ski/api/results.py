@@ -6,8 +6,8 @@ from functools import cached_property
 from onnx import ModelProto
 
 from onnx_ski.files import PathLike
-from onnx_ski.surgery.model import Model
-from onnx_ski.surgery.save import save_model
+from onnx_ski.graph.model import Model
+from onnx_ski.graph.save import save_model
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from onnx_ski.analysis.verification import verify
 from onnx_ski.api.opening import ModelLike, open_any
 from onnx_ski.api.results import Made, written
 from onnx_ski.files import PathLike
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.graph.index import Graph
+from onnx_ski.patch.patch import Patch
 from onnx_ski.training.round_trip import as_module, with_module_weights
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from onnx_ski.api.predict import Prediction
 from onnx_ski.cli.printing import inert, plain
-from onnx_ski.runtime.arrow import from_numpy, from_texts
+from onnx_ski.data.arrow import from_numpy, from_texts
 
 
 def as_text(cell: str) -> str:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_ski.circuit.circuit import Node
 from onnx_ski.errors import listing
+from onnx_ski.graph.emitter import Array, Emitter, indices
 from onnx_ski.lowering import kernels
-from onnx_ski.lowering.emitter import Array, Emitter, indices
 from onnx_ski.lowering.rows import Rows
 from onnx_ski.lowering.schedule import Operands, flattened, schedule
-from onnx_ski.rules.circuit import Node
 
 # Copying this many rows in vain costs about as much as one more node.
 _SPARE_ROWS = 24

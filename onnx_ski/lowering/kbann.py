@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_ski.circuit.circuit import Circuit, Node
 from onnx_ski.errors import RuleError
-from onnx_ski.lowering.emitter import Emitter
+from onnx_ski.graph.emitter import Emitter
+from onnx_ski.language.theory import Theory
 from onnx_ski.lowering.lower import Tensors, lower_crisp
-from onnx_ski.rules.circuit import Circuit, Node
-from onnx_ski.rules.theory import Theory
 
 _MOST_LINKS = 50_000_000
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnx_ski.lowering.emitter import Array, Emitter
-from onnx_ski.rules.circuit import ARITHMETIC
+from onnx_ski.circuit.circuit import ARITHMETIC
+from onnx_ski.graph.emitter import Array, Emitter
 
 # Takes the emitter, the working type, and a tensor for each operand.
 Form = Callable[..., str]

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnx_ski.circuit.circuit import Circuit, Node
+from onnx_ski.circuit.schema import Column
+from onnx_ski.graph.emitter import Emitter
+from onnx_ski.language.limits import room_to_compile
 from onnx_ski.lowering.blocks import emit_rows
-from onnx_ski.lowering.emitter import Emitter
 from onnx_ski.lowering.kernels import TESTS
 from onnx_ski.lowering.readings import Crisp, Fuzzy, crisp_type
 from onnx_ski.lowering.rows import Rows
-from onnx_ski.rules.circuit import Circuit, Node
-from onnx_ski.rules.features import Column
-from onnx_ski.rules.limits import room_to_compile
 
 
 @dataclass(frozen=True)

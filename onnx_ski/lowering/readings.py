@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from onnx_ski.circuit.circuit import COMPARISONS, Circuit, Node
 from onnx_ski.lowering.rows import Rows
-from onnx_ski.rules.circuit import COMPARISONS, Circuit, Node
 
 
 def crisp_type(circuit: Circuit) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from onnx_ski.circuit.circuit import Dag, Node
 from onnx_ski.lowering.kernels import KERNELS, TESTS
-from onnx_ski.rules.circuit import Dag, Node
 
 
 class Rows(Dag):

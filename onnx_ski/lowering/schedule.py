@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from onnx_ski.circuit.circuit import Node
 from onnx_ski.lowering.kernels import REDUCTIONS
 from onnx_ski.lowering.rows import Rows
-from onnx_ski.rules.circuit import Node
 
 Operands = dict[Node, tuple[Node, ...]]
 Edges = dict[Node, list[Node]]

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from onnx import ModelProto, helper
 
+from onnx_ski.circuit.circuit import Node
+from onnx_ski.circuit.classes import Classes
 from onnx_ski.errors import RuleError
-from onnx_ski.lowering.emitter import OWN_IR_VERSION, Emitter, element_type
+from onnx_ski.graph.emitter import OWN_IR_VERSION, Emitter, element_type
+from onnx_ski.language.theory import Theory
+from onnx_ski.language.truths import class_truths, rule_value
 from onnx_ski.lowering.kbann import lower_kbann
 from onnx_ski.lowering.lower import Tensors, lower_crisp, lower_fuzzy
-from onnx_ski.rules.circuit import Node
-from onnx_ski.rules.classes import Classes
-from onnx_ski.rules.theory import Theory
-from onnx_ski.rules.truths import class_truths, rule_value
 
 OUTPUT = "truth"
 

@@ -1,1 +1,1 @@
-"""Sessions, devices, batches and data files."""
+"""Sessions and devices."""

@@ -9,11 +9,10 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_ski.errors import ModelError
-from onnx_ski.lowering.emitter import Array, Emitter
+from onnx_ski.graph.emitter import Array, Emitter
+from onnx_ski.graph.index import Graph, fixed_batch
+from onnx_ski.graph.model import Model
 from onnx_ski.runtime.sessions import Device, blaming, cuda_index, open_session
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.inputs import fixed_batch
-from onnx_ski.surgery.model import Model
 
 Feeds = Mapping[str, Array]
 

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnx_ski.errors import ModelError, SkiError
-from onnx_ski.surgery.model import Model
+from onnx_ski.graph.model import Model
 
 Device = Literal["cpu", "cuda"]
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.circuit import COMPARISONS, Circuit, Node
-from onnx_ski.runtime.probes import crisp_probe
+from onnx_ski.circuit.circuit import COMPARISONS, Circuit, Node
+from onnx_ski.graph.emitter import Array
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.probes import crisp_probe
 from onnx_ski.runtime.runner import Feeds, row_count, take
-from onnx_ski.surgery.patch import Patch
 
 # A comparison's width, in deviations of what it compares. Exact rules want it narrow, and
 # rules of thumb want it wide, so training tries each.

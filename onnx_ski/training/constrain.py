@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
+from onnx_ski.data.batch import Batch
 from onnx_ski.errors import RuleError, counted
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.program import GUARANTEES
 from onnx_ski.lowering.standalone import conclusions
-from onnx_ski.rules.program import GUARANTEES
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.probes import crisp_probe, fuzzy_probe
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.probes import crisp_probe, fuzzy_probe
 from onnx_ski.training import semantic
 from onnx_ski.training.contest import Contest
 from onnx_ski.training.kill import kill_loss

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.training.engine import Engine
 from onnx_ski.training.loop import Draw, Fit, Run, Trainer, hold_back, shuffled
 from onnx_ski.training.losses import Loss, label_matrix, supervised

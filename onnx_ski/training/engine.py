@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Protocol
 
 from onnx_ski.errors import TrainingError, listing
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.training import ort_engine
 from onnx_ski.training.objective import Objective
 from onnx_ski.training.settings import Settings

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnx_ski.lowering.emitter import Emitter
-from onnx_ski.surgery.graph import Graph, attribute
+from onnx_ski.graph.emitter import Emitter
+from onnx_ski.graph.index import Graph, attribute
 
 # Receives a dense layer's product before its activation, and gives what should take its place.
 Tap = Callable[[str], str]

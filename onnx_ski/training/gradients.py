@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from onnx_ski.lowering.emitter import Array, Emitter, Operand, indices
-from onnx_ski.surgery.graph import Graph, attribute
+from onnx_ski.graph.emitter import Array, Emitter, Operand, indices
+from onnx_ski.graph.index import Graph, attribute
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ less the KINS truth at a scale of 1, so it comes from the same compiler.
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array, Emitter
+from onnx_ski.graph.emitter import Array, Emitter
 from onnx_ski.training.losses import Feeding, Loss, cross_entropy
 
 _ONE = np.ones((), np.float32)

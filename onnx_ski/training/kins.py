@@ -7,13 +7,13 @@ from itertools import chain
 
 import numpy as np
 
+from onnx_ski.data.batch import Batch
 from onnx_ski.errors import DataError, TrainingError, listing
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.verdicts import ruled_out
-from onnx_ski.runtime.batch import Batch
-from onnx_ski.runtime.probes import crisp_probe
-from onnx_ski.surgery.patch import Learned, Patch
-from onnx_ski.surgery.record import Calibration
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.verdicts import ruled_out
+from onnx_ski.patch.patch import Learned, Patch
+from onnx_ski.patch.probes import crisp_probe
+from onnx_ski.patch.record import Calibration
 from onnx_ski.training.calibration import SOFTNESS, Differences
 from onnx_ski.training.contest import Contest, Result
 from onnx_ski.training.engine import NoEngine

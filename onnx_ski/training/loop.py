@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_ski.errors import DataError, TrainingError, counted
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.training.engine import Engine, start_engine
 from onnx_ski.training.objective import NOISE_ROWS, Objective
 from onnx_ski.training.settings import Settings

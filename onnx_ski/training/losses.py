@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from onnx_ski.errors import TrainingError, suggestion
-from onnx_ski.lowering.emitter import Array, Emitter
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.graph.emitter import Array, Emitter
+from onnx_ski.patch.patch import Patch
 from onnx_ski.training.settings import Settings
 
 

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
+from onnx_ski.data.batch import Batch
 from onnx_ski.errors import DataError
-from onnx_ski.lowering.emitter import Array, element_type
-from onnx_ski.runtime.batch import Batch
+from onnx_ski.graph.emitter import Array, element_type
+from onnx_ski.graph.index import Graph, fixed_batch
+from onnx_ski.graph.model import Model
+from onnx_ski.host.sealed import open_logits
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.splice import emitter_for
 from onnx_ski.runtime.runner import Runner, row_count, take, with_free_batch
 from onnx_ski.runtime.sessions import Device
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.inputs import fixed_batch
-from onnx_ski.surgery.model import Model
-from onnx_ski.surgery.patch import Patch
-from onnx_ski.surgery.sealed import open_logits
-from onnx_ski.surgery.splice import emitter_for
 from onnx_ski.training.float_twin import Tap, emit_twin
 
 # Dropout masks are drawn from a pool of this many, whose first leaves everything in.

@@ -12,11 +12,11 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, ValueInfoProto, helper
 
-from onnx_ski.lowering.emitter import Array, Emitter, element_type, indices
+from onnx_ski.graph.emitter import Array, Emitter, element_type, indices
+from onnx_ski.graph.index import Graph
+from onnx_ski.graph.model import Model
 from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sessions import Device, blaming, cuda_index, open_session
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.model import Model
 from onnx_ski.training.gradients import differentiate, underivable
 from onnx_ski.training.objective import Objective
 

@@ -6,9 +6,9 @@ the truths, so they fold into the weights and cost the deployed graph nothing.
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
-from onnx_ski.rules.truths import Truth, goals_of
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.graph.emitter import Array
+from onnx_ski.language.truths import Truth, goals_of
+from onnx_ski.patch.patch import Patch
 
 # A rare truth's deviation is tiny, and dividing by it would let a few rows steer everything.
 _LEAST_DEVIATION = 0.1

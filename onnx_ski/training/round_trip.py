@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnx_ski.errors import TrainingError, listing
-from onnx_ski.surgery.build import Opened
-from onnx_ski.surgery.graft import parameter_names
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.inputs import fixed_batch
-from onnx_ski.surgery.model import Model
-from onnx_ski.surgery.record import write_record
+from onnx_ski.graph.index import Graph, fixed_batch
+from onnx_ski.graph.model import Model
+from onnx_ski.patch.build import Opened
+from onnx_ski.patch.graft import parameter_names
+from onnx_ski.patch.record import write_record
 from onnx_ski.training.engine import require_torch
 from onnx_ski.training.weights import host_weights
 

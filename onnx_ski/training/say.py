@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.training.contest import Contest, Result
 from onnx_ski.training.loop import Fit
 from onnx_ski.training.readout import with_ones

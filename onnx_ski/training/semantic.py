@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.training.contest import Lessons
 from onnx_ski.training.loop import Draw
 from onnx_ski.training.losses import Feeding, Loss, cross_entropy, row_sums

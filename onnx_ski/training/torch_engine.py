@@ -8,7 +8,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from onnx_ski.errors import SkiError
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
 from onnx_ski.runtime.runner import take
 from onnx_ski.runtime.sessions import Device, cuda_index
 from onnx_ski.training.engine import is_distributed

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnx_ski.lowering.emitter import Array
+from onnx_ski.graph.emitter import Array
+from onnx_ski.host.layers import Join
 from onnx_ski.lowering.lower import lower_fuzzy
-from onnx_ski.runtime.probes import crisp_probe, fuzzy_probe
-from onnx_ski.surgery.guard import offset_nodes
-from onnx_ski.surgery.layers import Join
-from onnx_ski.surgery.patch import Learned
-from onnx_ski.surgery.record import Calibration
+from onnx_ski.patch.guard import offset_nodes
+from onnx_ski.patch.patch import Learned
+from onnx_ski.patch.probes import crisp_probe, fuzzy_probe
+from onnx_ski.patch.record import Calibration
 from onnx_ski.training.float_twin import Tap
 from onnx_ski.training.losses import Loss, spread_of
 from onnx_ski.training.objective import NEW_WEIGHT_RATE, Builder, Objective, Trunk

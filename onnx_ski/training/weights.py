@@ -5,9 +5,9 @@ import logging
 from onnx import TensorProto
 
 from onnx_ski.errors import TrainingError, listing
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.layers import WEIGHTED
-from onnx_ski.surgery.patch import Patch
+from onnx_ski.graph.index import Graph
+from onnx_ski.host.layers import WEIGHTED
+from onnx_ski.patch.patch import Patch
 from onnx_ski.training.settings import Scope, require_choice
 
 log = logging.getLogger("onnx_ski")

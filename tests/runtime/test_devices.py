@@ -6,9 +6,9 @@ import pytest
 
 import onnx_ski
 from onnx_ski import SkiError
+from onnx_ski.graph.model import load_model
 from onnx_ski.runtime import sessions
 from onnx_ski.runtime.runner import run_bound
-from onnx_ski.surgery.model import load_model
 from tests.hosts import EXPORTS, IRIS, IRIS_CSV, IRIS_RULES, MLP, dense, scores, session
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_ski
 from onnx_ski import RuleError
-from onnx_ski.lowering.emitter import Emitter
+from onnx_ski.graph.emitter import Emitter
 from onnx_ski.training.kill import cost
 from onnx_ski.training.semantic import Verdicts, rare_first, weigh_rules
 from tests.hosts import (

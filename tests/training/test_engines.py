@@ -15,8 +15,8 @@ import onnx_ski
 from onnx_ski import TrainingError
 from onnx_ski.api.data import open_data
 from onnx_ski.api.opening import open_any
-from onnx_ski.surgery.graph import Graph
-from onnx_ski.surgery.model import Model
+from onnx_ski.graph.index import Graph
+from onnx_ski.graph.model import Model
 from onnx_ski.training import gradients
 from onnx_ski.training.calibration import Differences
 from onnx_ski.training.interpreter import GraphModule

@@ -1,0 +1,1 @@
+"""The compiled form of rules: typed values in one frozen, serialisable DAG."""

@@ -1,0 +1,1 @@
+"""Files and frames → batches of a model's inputs, and labels."""

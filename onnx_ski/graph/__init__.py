@@ -1,0 +1,1 @@
+"""ONNX models as such: read, index, infer, cut, write nodes, and save."""

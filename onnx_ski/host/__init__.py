@@ -1,0 +1,1 @@
+"""What a model means: its inputs, its layers, and the heads that its outputs show."""

@@ -1,0 +1,1 @@
+"""Text ↔ syntax tree → circuit. This stage knows nothing of ONNX."""

@@ -1,0 +1,1 @@
+"""Rules in a host: plan, parameters, graft, guard, splice and record."""

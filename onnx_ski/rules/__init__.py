@@ -1,1 +1,0 @@
-"""Text → syntax tree → circuit. This stage knows nothing of ONNX."""

@@ -1,1 +1,0 @@
-"""The host model: load it, find its layers and head, graft, guard, record, eject and save."""
