@@ -15,7 +15,7 @@ from timing import print_table
 
 import onnx_ski
 
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 
 
 def seeds(count: int) -> range:
@@ -48,8 +48,8 @@ def splice_ensembles(folder: Path) -> None:
                     data,
                     **as_published,
                 ),
-                "The plain network, then `inject --data`": onnx_ski.inject(
-                    plain, task.rules, at="hidden1", data=data, seed=fold, verify=False
+                "The plain network, then `inject --data --seen`": onnx_ski.inject(
+                    plain, task.rules, at="hidden1", data=data, seen=True, seed=fold, verify=False
                 ),
                 "`inject` untrained, then `--train all`": onnx_ski.finetune(
                     onnx_ski.inject(start, task.rules, at="hidden1", verify=False),
@@ -82,30 +82,52 @@ def splice_ensembles(folder: Path) -> None:
     )
 
 
-def splice_host(folder: Path) -> None:
-    task, table = tasks.splice(folder), []
-    for epochs in (30, 100):
-        figures = []
-        for seed in seeds(10):
-            rows, test = task.split(1000, seed)
-            host, data = tasks.trained(task, rows, seed, epochs), (task.x[rows], task.y[rows])
-            models = [
-                host,
-                *(
-                    onnx_ski.inject(host, task.rules, at=at, data=data).model
-                    for at in ("hidden1", None)
-                ),
-            ]
-            figures.append([tasks.accuracy(model, task.x[test], task.y[test]) for model in models])
-        before, *after = np.array(figures).T
+def one_host(folder: Path) -> None:
+    """Each patch is tested on rows that neither it nor its host has seen."""
+    table = []
+    for name, count, epochs, repeats in (
+        ("splice", 1000, 30, 30),
+        ("cancer", 230, 100, 30),
+        ("census", 16_000, 10, 10),
+        ("wine", 40, 100, 30),
+    ):
+        task, figures = getattr(tasks, name)(folder), []
+        for seed in seeds(repeats):
+            own, rest = task.split(count, seed)
+            new, test = rest[:count], rest[count:]
+            host = tasks.trained(task, own, seed, epochs)
+
+            def gain(
+                rows: np.ndarray, tested: np.ndarray, rules: str = task.rules, **options: bool
+            ) -> float:
+                data, x, y = (task.x[rows], task.y[rows]), task.x[tested], task.y[tested]
+                patched = onnx_ski.inject(host, rules, at="hidden1", data=data, **options).model
+                return tasks.accuracy(patched, x, y) - tasks.accuracy(host, x, y)
+
+            alone = gain(own, rest, task.rules + ":- say(0).")
+            before = tasks.accuracy(host, task.x[rest], task.y[rest])
+            figures.append(
+                [
+                    before,
+                    before + alone,
+                    gain(new, test),
+                    gain(own, rest, seen=True),
+                    gain(own, rest),
+                ]
+            )
+        before, alone, *gains = np.array(figures).T
         table.append(
             [
-                f"{epochs} epochs",
+                f"{name}, {count:,} rows, {repeats} splits",
                 spread(before),
-                *(f"{spread(a)} ({(a - before).mean():+.2f})" for a in after),
+                spread(alone),
+                *(f"{g.mean():+.2f}" for g in gains),
             ]
         )
-    print_table(["Host trained for", "Host, %", "`--at hidden1`", "Default `--at`"], table)
+    print_table(
+        ["Accuracy, %", "Host", "Truths, no host", "New rows", "Own rows, `--seen`", "Own rows"],
+        table,
+    )
 
 
 def on_all_hands(model: ModelProto) -> tuple[float, float]:
@@ -137,7 +159,9 @@ def poker_host(folder: Path) -> None:
             host, data = tasks.trained(task, rows, seed, epochs=200), (task.x[rows], task.y[rows])
             models = {
                 "the host": host,
-                "`inject --data`": onnx_ski.inject(host, task.rules, data=data).model,
+                f"`inject --data{' --seen' * (count == 1000)}`": onnx_ski.inject(
+                    host, task.rules, data=data, seen=count == 1000
+                ).model,
             }
             if count > 1000:
                 extra = tasks.deal(1_000_000, seed)[0]
@@ -150,46 +174,58 @@ def poker_host(folder: Path) -> None:
     print_table(HANDS_HEADER, [summary(*pair) for pair in results.items()])
 
 
-def weak_rules(folder: Path) -> None:
-    """Rules of thumb and nonsense, tuned on the host's own rows and on rows new to it."""
+def no_harm(folder: Path) -> None:
+    """Where rules have little or nothing to add, the change in accuracy and in macro-F1."""
     table = []
-    for name, count, epochs, repeats in (
-        ("census", 16_000, 10, 10),
-        ("cancer", 230, 100, 30),
-        ("splice", 1000, 30, 10),
-        ("poker", 8000, 50, 5),
+    for title, name, count, kind, repeats in (
+        ("A rare class with no rule", "rare_class", 2000, 30, 20),
+        ("A good host with rough rules", "rough_rules", 1000, 50, 20),
+        ("Class weights", "class_weighted", 3000, 20, 20),
+        ("Shuffled rules, splice", "splice", 1000, 30, 20),
+        ("Shuffled rules, cancer", "cancer", 230, 100, 30),
+        ("Shuffled rules, census", "census", 16_000, 10, 5),
+        ("A forest with rough rules", "rough_rules", 1000, "forest", 10),
+        ("A forest, a rare class", "rare_class", 2000, "forest", 10),
+        ("Boosting, census", "census", 8000, "boosting", 5),
+        ("A near-perfect host, splice", "splice", 1000, "perfect", 10),
     ):
         task, changes = getattr(tasks, name)(folder), []
         for seed in seeds(repeats):
             own, rest = task.split(count, seed)
             new, test = rest[:count], rest[count:]
-            host = tasks.trained(task, own, seed, epochs)
+            if kind == "perfect":
+                # It is trained on the test rows too, so it really is that good on them.
+                host = tasks.trained(task, np.arange(len(task.y)), seed, 30)
+            else:
+                host = (
+                    tasks.trees(kind, task, own, seed)
+                    if isinstance(kind, str)
+                    else tasks.trained(task, own, seed, kind)
+                )
+            rules = tasks.shuffled_rules(task.rules, seed) if "Shuffled" in title else task.rules
+            ways = [(new, False), (own, False), (own, True)][: 2 if kind == "perfect" else 3]
             models = [
-                onnx_ski.inject(host, rules, data=(task.x[rows], task.y[rows])).model
-                for rules in (task.rules, tasks.shuffled_rules(task.rules, seed))
-                for rows in (own, new)
+                onnx_ski.inject(host, rules, data=(task.x[rows], task.y[rows]), seen=seen).model
+                for rows, seen in ways
             ]
-            before, *after = [
-                tasks.accuracy(model, task.x[test], task.y[test]) for model in (host, *models)
+            answers = [
+                tasks.scores(model, task.x[test]).argmax(axis=1) for model in (host, *models)
             ]
-            changes.append([before, *np.subtract(after, before)])
-        before, *gains = np.mean(changes, axis=0)
+            before, *after = 100 * np.array(
+                [[(a == task.y[test]).mean(), tasks.macro_f1(a, task.y[test])] for a in answers]
+            )
+            changes.append([before, *(after - before)])
+        before, *means = np.mean(changes, axis=0)
         table.append(
             [
-                f"{name}, {count:,} rows, {repeats} splits",
-                f"{before:.2f}",
-                *(f"{gain:+.2f}" for gain in gains),
-            ]
+                title,
+                "{:.2f}, {:.1f}".format(*before),
+                *("{:+.2f}, {:+.1f}".format(*mean) for mean in means),
+                "",
+            ][:5]
         )
     print_table(
-        [
-            "Change in points",
-            "Host, %",
-            "Rules, own rows",
-            "Rules, new rows",
-            "Shuffled, own rows",
-            "Shuffled, new rows",
-        ],
+        ["Accuracy and macro-F1, in points", "Host", "New rows", "Own rows", "Own rows, `--seen`"],
         table,
     )
 
@@ -233,15 +269,16 @@ def kbann(folder: Path) -> None:
 
 
 PARTS = {
-    part.__name__: part
-    for part in (splice_ensembles, splice_host, poker_host, weak_rules, kill, kbann)
+    part.__name__: part for part in (splice_ensembles, one_host, poker_host, no_harm, kill, kbann)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with the UCI files")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     arguments = parser.parse_args()
+    FIRST_SEED = arguments.first_seed
     logging.disable(logging.WARNING)
     for part in arguments.only:
         PARTS[part](arguments.data)

@@ -22,6 +22,8 @@ class Task:
     rules: str
     hidden: tuple[int, ...]
     dropout: float = 0.0
+    # What each class weighs in the host's loss.
+    class_weights: tuple[float, ...] | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -78,6 +80,51 @@ def census(folder: Path) -> Task:
     y = np.array([row[-1].startswith(">") for row in rows], int)
     rules = "\n".join([*declarations, (HERE / "rules" / "census.pl").read_text()])
     return Task(np.hstack(columns).astype(np.float32), y, rules, (64, 32))
+
+
+@cache
+def wine(folder: Path) -> Task:
+    """scikit-learn's copy of the UCI wine data."""
+    from sklearn.datasets import load_wine
+
+    x, y = load_wine(return_X_y=True)
+    return Task(x.astype(np.float32), y, (HERE / "rules" / "wine.pl").read_text(), (32, 16))
+
+
+def _made_up() -> tuple[np.ndarray, np.ndarray, str]:
+    """Six normal features, noise for each row, and their declaration."""
+    values = np.random.default_rng(0).normal(size=(7, 60_000)).astype(np.float32)
+    return np.ascontiguousarray(values[:6].T), values[6], ":- features([A, B, C, D, E, F]).\n"
+
+
+@cache
+def rare_class(folder: Path) -> Task:
+    """The rules are right about two classes, and know nothing of a third on 2% of the rows."""
+    x, noise, declared = _made_up()
+    y = np.where(x[:, 1] + noise / 20 > 2.05, 2, x[:, 0] > 0)
+    return Task(
+        x, y, declared + ":- classes([a, b, c]).\nclass(b) :- A > 0.\nclass(a) :- A =< 0.", (32, 16)
+    )
+
+
+@cache
+def rough_rules(folder: Path) -> Task:
+    """A host gets about 99%, and the rule 88%."""
+    x, _, declared = _made_up()
+    y = (x[:, 0] + 0.3 * x[:, 1] + 0.25 * x[:, 2] > 0).astype(int)
+    return Task(
+        x, y, declared + ":- classes([a, b]).\nclass(b) :- A > 0.\nclass(a) :- A =< 0.", (32, 16)
+    )
+
+
+@cache
+def class_weighted(folder: Path) -> Task:
+    """One row in 14 is positive, and the host weighs it 13 times. The rule is true, and narrow."""
+    x, noise, declared = _made_up()
+    y = (x[:, 0] + 1.2 * noise + 2 * (x[:, 1] > 2.2) > 2.4).astype(int)
+    return Task(
+        x, y, declared + ":- classes([a, b]).\nclass(b) :- B > 2.2.", (16,), 0.0, (1.0, 13.0)
+    )
 
 
 def hands_of(cards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -193,13 +240,27 @@ def trained(task: Task, rows: np.ndarray, seed: int, epochs: int, batch: int = 3
     between = [torch.nn.ReLU(), torch.nn.Dropout(task.dropout)]
     model = torch.nn.Sequential(*[part for layer in dense for part in (layer, *between)][:-2])
     optimiser = torch.optim.Adam(model.parameters(), fused=True)
+    weights = task.class_weights and torch.tensor(task.class_weights)
     for _ in range(epochs):
         for picked in torch.randperm(len(y)).split(batch):
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(model(x[picked]), y[picked]).backward()
+            torch.nn.functional.cross_entropy(model(x[picked]), y[picked], weights).backward()
             optimiser.step()
     return network(
         [(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in dense], scaler
+    )
+
+
+def trees(kind: str, task: Task, rows: np.ndarray, seed: int) -> ModelProto:
+    """Train a forest or gradient boosting in scikit-learn, and export it with a tensor of scores."""
+    from skl2onnx import to_onnx
+    from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+
+    estimator = {"forest": RandomForestClassifier, "boosting": GradientBoostingClassifier}[kind]
+    return to_onnx(
+        estimator(random_state=seed).fit(task.x[rows], task.y[rows]),
+        task.x[:1],
+        options={"zipmap": False},
     )
 
 
@@ -213,7 +274,7 @@ def scores(model: ModelProto, x: np.ndarray) -> np.ndarray:
     )
     name = session.get_inputs()[0].name
     return np.concatenate(
-        [session.run(None, {name: x[at : at + 2048]})[0] for at in range(0, len(x), 2048)]
+        [session.run(None, {name: x[at : at + 2048]})[-1] for at in range(0, len(x), 2048)]
     )
 
 

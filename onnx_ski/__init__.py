@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from onnx_ski.api.inspect import inspect
     from onnx_ski.api.predict import predict, predict_batches
     from onnx_ski.api.round_trip import from_torch, to_torch
+    from onnx_ski.api.rules import rules
+    from onnx_ski.api.suggest import extract, suggest
 
 __all__ = [
     "DataError",
@@ -33,17 +35,21 @@ __all__ = [
     "eject",
     "evaluate",
     "examples",
+    "extract",
     "finetune",
     "from_torch",
     "inject",
     "inspect",
     "predict",
     "predict_batches",
+    "rules",
+    "suggest",
     "to_torch",
 ]
 
 _SHARED_MODULES = {
     "predict_batches": "predict",
+    "extract": "suggest",
     "to_torch": "round_trip",
     "from_torch": "round_trip",
 }

@@ -50,3 +50,11 @@ def counted(number: int, noun: str) -> str:
     """Write '1 row' or '2,000 rows'."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def one_line(text: str, most: int) -> str:
+    """Put text on one line, and cut the middle out of one that is too long."""
+    text = " ".join(text.split())
+    return (
+        text if len(text) <= most else f"{text[: 2 * most // 3]}…{text[2 * most // 3 + 1 - most :]}"
+    )

@@ -1,15 +1,41 @@
-"""Writing a file so that a failure or a kill leaves the old one whole."""
+"""Files as such: their encoding, and writing one so that a failure leaves the old one whole."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx_ski.errors import SkiError
 
 PathLike = str | os.PathLike[str]
+_ENCODINGS = ("utf_8", "utf_16", "cp1252")
+
+
+def encoding_of(file: BinaryIO) -> str:
+    """Tell UTF-8, UTF-16 and Windows-1252 apart, by the first lines that are not plain ASCII."""
+    blocks = iter(lambda: file.read(2**20) + file.readline(), b"")
+    sample = next((block for block in blocks if not block.isascii() or b"\0" in block), None)
+    if sample is None:
+        return "utf_8"
+    from charset_normalizer import from_bytes
+
+    # A line of UTF-16 may end in the middle of its last character.
+    even = sample + b"\0" * (len(sample) % 2) if b"\0" in sample else sample
+    match = from_bytes(even, cp_isolation=list(_ENCODINGS), threshold=1).best()
+    if match is None:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return str(match.encoding)
+
+
+def read_text(path: Path, most: int) -> str:
+    """Read a text file, and a little past `most` bytes of one that is longer."""
+    with path.open("rb") as file:
+        content = file.read(most + 2)
+    with TextIOWrapper(BytesIO(content), encoding_of(BytesIO(content))) as text:
+        return text.read().removeprefix("\ufeff")
 
 
 @contextmanager
@@ -33,6 +59,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write_text(text: str, output: PathLike | None) -> str | None:
+    """Write text if there is an output, and say where it went."""
+    if output is None:
+        return None
+    with atomic_write(Path(output)) as file:
+        file.write(text.encode())
+    return str(output)
 
 
 def refuse_overwrite(output: PathLike | None, *inputs: object) -> None:

@@ -1,9 +1,13 @@
 import logging
+import os
 from typing import NamedTuple
 
 import pytest
 
 from onnx_ski.cli import run
+
+# Tests run side by side, and torch's threads would only starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 class Outcome(NamedTuple):

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).parents[1]
 EXPORTS = ROOT / "tests" / "fixtures" / "exports"
+CASES = ROOT / "tests" / "fixtures" / "cases"
 MODELS, RULES = ROOT / "models", ROOT / "rules"
 MANIFEST = json.loads((EXPORTS / "manifest.json").read_text())
 RANDOM_EXPORT = "torch_legacy17_dropout_trainmode.onnx"
@@ -63,6 +64,29 @@ def outputs(model, rows, **extra):
     return {name: np.concatenate(values) for name, values in zip(names, zip(*parts))}
 
 
+def served(model, **feeds):
+    """Run a model on inputs by name, each given the type that it takes, and give every output."""
+    running = session(model)
+    types = {"float": "float32", "double": "float64", "string": "object"}
+    kinds = {given.name: given.type[7:-1] for given in running.get_inputs()}
+    found = running.run(
+        None, {n: np.array(v, types.get(kinds[n], kinds[n])) for n, v in feeds.items()}
+    )
+    return {output.name: _as_array(value) for output, value in zip(running.get_outputs(), found)}
+
+
+def case(name, **options):
+    """Give one of the small hosts, and that host with its rules in it."""
+    import onnx_ski
+
+    host = CASES / name / "model.onnx"
+    return host, onnx_ski.inject(host, CASES / name / "rules.pl", **options)
+
+
+def sigmoid(logits):
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+
 def _as_array(value):
     return np.array([list(row.values()) for row in value]) if isinstance(value, list) else value
 
@@ -107,6 +131,15 @@ def dense(sizes=(4, 8, 8, 3), last=None, between="Relu", dtype=np.float32, opset
             nodes.append(helper.make_node(last if is_last else between, [product], [x], f"act{k}"))
     ends = {"x": (dtype, ["N", sizes[0]])}, {"y": (dtype, ["N", sizes[-1]])}
     return model_of(nodes, *ends, weights, opset, 8 if opset < 19 else 10)
+
+
+def passing(shape, last="Identity", dtype=np.float32, opset=17, **more):
+    """A host whose scores are its input `x`, so that a test can choose them. `more` are inputs."""
+    nodes = [helper.make_node("Identity", ["x"], ["z"]), helper.make_node(last, ["z"], ["y"])]
+    if "Softmax" in last:
+        nodes[1].attribute.append(helper.make_attribute("axis", len(shape)))
+    ends = {"x": (dtype, ["N", *shape]), **more}, {"y": (dtype, ["N", *shape])}
+    return model_of(nodes, *ends, opset=opset, ir_version=8 if opset < 19 else 10)
 
 
 def weights_of(model):

@@ -1,11 +1,16 @@
 """How each clause fares on data."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnx_ski.analysis.witness import UNKNOWN_CLASS, Testimony, Witness
-from onnx_ski.graph.emitter import Array
+from onnx_ski.analysis.observer import Observed, Observer
+from onnx_ski.circuit.operations import Array
+from onnx_ski.circuit.theory import Rule, Written
+from onnx_ski.errors import one_line
+
+_LONGEST_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -28,43 +33,67 @@ class ClauseFigures:
     broken: int
 
 
-def _count(mask: Array) -> Array:
-    return np.array([np.count_nonzero(row) for row in mask], np.int64)
-
-
 class ClauseTally:
-    def __init__(self, witness: Witness) -> None:
-        self.witness = witness
-        self.counts: dict[str, Array] = {}
+    """A clause may be several rules, one for each class. It counts an answer once."""
 
-    def add(self, **masks: Array) -> None:
-        for name, mask in masks.items():
-            self.counts[name] = self.counts.get(name, 0) + _count(mask)
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.firsts: dict[Written, Rule] = {}
+        for rule in observer.theory.rules:
+            self.firsts.setdefault(rule.clause, rule)
+        places = {clause: place for place, clause in enumerate(self.firsts)}
+        # For each head: where each clause's rules start, and which clause that is.
+        self._groups = [
+            np.unique([places[r.clause] for r in rules], return_index=True)
+            for rules in observer.rules
+        ]
+        self.counts: dict[str, Array] = defaultdict(lambda: np.zeros(len(places), np.int64))
 
-    def see(self, seen: Testimony, labels: Array | None, decisions: Array | None) -> None:
-        self.add(holds=seen.holds, decides=seen.decides)
+    def add(self, head: int, **masks: Array) -> None:
+        clauses, starts = self._groups[head]
+        for name, mask in masks.items() if len(starts) else ():
+            merged = mask if len(starts) == len(mask) else np.logical_or.reduceat(mask, starts)
+            self.counts[name][clauses] += [np.count_nonzero(row) for row in merged]
+
+    def see(
+        self,
+        head: int,
+        seen: Observed,
+        is_answered: bool,
+        known: Array | slice,
+        labels: Array | None,
+    ) -> None:
+        """`labels` are those of the `known` answers."""
+        firings = seen.firings
+        self.add(head, holds=firings.holds, decides=firings.decides)
+        if is_answered:
+            self.add(head, contradicted=firings.decides & ~seen.agrees)
         if labels is not None:
-            self.add(right=seen.decides & seen.agreement(labels))
-        if decisions is not None:
-            self.add(contradicted=seen.decides & ~seen.agreement(decisions))
+            own = replace(firings, holds=firings.holds[:, known], values=firings.values[:, known])
+            agrees, decides = (
+                self.observer.patch.host.heads[head].task.agrees(own, labels),
+                firings.decides[:, known],
+            )
+            self.add(head, labelled=decides, wrong=decides & ~agrees)
 
     def figures(self) -> list[ClauseFigures]:
-        theory, found = self.witness.theory, []
-        for index, rule in enumerate(self.witness.rules):
+        theory, found = self.observer.theory, []
+        for index, rule in enumerate(self.firsts.values()):
             own = {name: int(counts[index]) for name, counts in self.counts.items()}
-            is_placed = rule.label is None or self.witness.classes[index] != UNKNOWN_CLASS
-            compared = [own.get(name) if is_placed else None for name in ("right", "contradicted")]
-            changes = [own.get(name, 0) for name in ("changed", "fixed", "broken")]
+            is_placed = rule.label is None or rule.label in theory.places
+            is_judged = is_placed and "wrong" in own and not theory.is_relation(rule)
             found.append(
                 ClauseFigures(
-                    theory.line(rule),
+                    rule.clause.line,
                     rule.kind,
-                    theory.text(rule),
+                    one_line(text, _LONGEST_TEXT)
+                    if len(text := theory.text(rule)) > _LONGEST_TEXT
+                    else text,
                     own["holds"],
                     own["decides"],
-                    compared[0],
-                    compared[1],
-                    *changes,
+                    own["labelled"] - own["wrong"] if is_judged else None,
+                    own.get("contradicted") if is_placed else None,
+                    *[own.get(name, 0) for name in ("changed", "fixed", "broken")],
                 )
             )
         return found

@@ -1,216 +1,247 @@
 """Evaluates a model in one pass over the data, alone or against another."""
 
-import math
-import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.analysis.attribution import Attributor, Reason, changed_rows
+from onnx_ski.analysis.attribution import Attributor
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
-from onnx_ski.analysis.metrics import Metrics, Tally, sign_test
-from onnx_ski.analysis.witness import Witness
+from onnx_ski.analysis.comparison import MOST_EXAMPLES, Changes, Comparison, Example, Revision, cost
+from onnx_ski.analysis.groups import Groups, GroupTally
+from onnx_ski.analysis.observer import Observed, Observer
+from onnx_ski.analysis.revisions import revised
+from onnx_ski.circuit.operations import Array
 from onnx_ski.data.batch import Batch
 from onnx_ski.data.dataset import Dataset
-from onnx_ski.graph.emitter import Array
-from onnx_ski.language.theory import GUARANTEED
-from onnx_ski.patch.answers import Answers, Predictor, spell
+from onnx_ski.options import Device
+from onnx_ski.patch.answers import Predictor, labelled, places_of
 from onnx_ski.patch.patch import Patch
-from onnx_ski.runtime.runner import Feeds, row_count, take
-from onnx_ski.runtime.sessions import Device
-
-_MOST_EXAMPLES = 100
-_TIMED_ROWS, _TIMED_SECONDS = 1024, 0.05
-
-
-@dataclass(frozen=True)
-class Example:
-    row: int
-    label: str | None
-    before: str
-    after: str
-    reasons: list[Reason]
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Times are for the model's head, in microseconds, the best of several runs."""
-
-    bytes: int
-    nodes: int
-    one_row: float
-    batch: float
-    batch_rows: int
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Without labels, `fixed`, `broken` and `p_value` are None and `examples` are changed rows."""
-
-    against: str
-    metrics: Metrics | None
-    changed: int
-    fixed: int | None
-    broken: int | None
-    p_value: float | None
-    # Changed rows that no clause accounts for, as when the host's own weights were trained.
-    unattributed: int
-    # The first of the broken rows.
-    examples: list[Example]
-    cost_before: Cost
-    cost_after: Cost
+from onnx_ski.runtime.runner import Feeds
+from onnx_ski.tasks.metrics import Metrics
+from onnx_ski.tasks.task import Answers
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """With several heads, the figures are for the first, or for `--head`, and `heads` has each one's."""
+
     model: str
     data: str
     task: str
     rows: int
     metrics: Metrics | None
     clauses: list[ClauseFigures] = field(default_factory=list)
-    # Rows on which one guarantee overrode another, and rows on which the model breaks one.
+    # Answers on which one guarantee overrode another, and answers that break one.
     conflicts: int = 0
     violations: int = 0
     comparison: Comparison | None = None
     max_regressions: int | None = None
     passed: bool | None = None
+    # How many answers there were, if the head gives one at each position.
+    positions: int | None = None
+    heads: dict[str, Metrics] = field(default_factory=dict)
+    groups: Groups | None = None
+    groups_before: Groups | None = None
 
 
-class Comparer:
-    """Follows, batch by batch, how a model's answers differ from a baseline's."""
+class Baseline(NamedTuple):
+    predictor: Predictor
+    # Its own patch, if it has one.
+    patch: Patch | None = None
 
-    def __init__(self, patch: Patch, baseline: Predictor, clauses: ClauseTally | None) -> None:
-        self.patch, self.baseline, self.clauses = patch, baseline, clauses
-        self.attributor = Attributor(clauses.witness) if clauses else None
-        self.tally = Tally(patch.task, patch.classes.names)
-        self.changed = self.fixed = self.broken = self.unattributed = 0
-        self.examples: list[Example] = []
-        self._gain = self._squared_gain = 0.0
 
-    def add(self, batch: Batch, answers: Answers) -> None:
-        old = self.baseline.answer(batch.feeds)
-        if batch.labels is not None:
-            self.tally.add(old, batch.labels)
-        rows = np.flatnonzero(changed_rows(old.decisions, answers.decisions))
-        if not len(rows):
+class _Rules:
+    """One patch's rules, followed through the data. Only the `blamable` clauses account for changes."""
+
+    def __init__(self, patch: Patch, device: Device, blamable: set[int] | None) -> None:
+        self.observer, self.blamable = Observer(patch, device), blamable
+        self.clauses = ClauseTally(self.observer)
+        self._attributors: dict[int, Attributor] = {}
+
+    def blame(
+        self, head: int, feeds: Feeds, old: Answers, new: Answers, seen: tuple[Observed, Observed]
+    ) -> tuple[Attributor, Array]:
+        if head not in self._attributors:
+            self._attributors[head] = Attributor(self.observer, head)
+        attributor = self._attributors[head]
+        blamed = attributor.blame(feeds, old, new, *seen)
+        if self.blamable is not None:
+            blamed &= np.array([rule.clause.start in self.blamable for rule in attributor.rules])[
+                :, None
+            ]
+        return attributor, blamed
+
+
+class Evaluator:
+    def __init__(
+        self,
+        predictor: Predictor,
+        patch: Patch | None,
+        baseline: Baseline | None,
+        head: int,
+        by: str | None,
+        device: Device,
+    ) -> None:
+        self.predictor, self.baseline, self.head, self.by = predictor, baseline, head, by
+        self.heads = predictor.host.heads
+        earlier = baseline.patch if baseline else None
+        added, removed = (
+            revised(patch.theory, earlier.theory) if patch and earlier else (None, None)
+        )
+        self.rules = _Rules(patch, device, added) if patch and patch.theory.rules else None
+        self.old_rules = _Rules(earlier, device, removed) if earlier and removed else None
+        self.tallies, task = [head.task.tally() for head in self.heads], self.heads[head].task
+        self.changes = [Changes(head.task) for head in self.heads] if baseline else []
+        self.groups = [GroupTally(task, by) for _ in range(1 + bool(baseline))] if by else []
+        self.counts: Counter[str] = Counter()
+
+    def add(self, batch: Batch) -> None:
+        feeds, rules = batch.feeds, self.rules
+        answers = self.predictor.answer(feeds)
+        olds = self.baseline.predictor.answer(feeds) if self.baseline else []
+        observed = rules.observer.see(feeds, answers) if rules else []
+        self.counts.update(rows=len(batch.rows), positions=len(answers[self.head].decisions))
+        if rules:
+            outcomes = rules.observer.outcomes(feeds, answers, observed)
+            for name, marks in zip(("violations", "conflicts"), zip(*outcomes)):
+                is_aligned = len(set(map(len, marks))) == 1
+                self.counts[name] += int(
+                    np.any(marks, axis=0).sum() if is_aligned else sum(own.sum() for own in marks)
+                )
+        for index, (head, own) in enumerate(zip(self.heads, answers)):
+            known, labels = (
+                labelled(head, own, batch.labels[index])
+                if batch.labels[index:]
+                else (slice(None), None)
+            )
+            if labels is not None and len(labels):
+                self.counts[f"labelled {index}"] += len(labels)
+                self.tallies[index].add(own.values[known], own.decisions[known], labels)
+            if rules:
+                rules.clauses.see(index, observed[index], True, known, labels)
+            for tally, found in (
+                zip(self.groups, (answers, olds)) if index == self.head and self.by else ()
+            ):
+                tally.add(
+                    batch.kept[self.by or ""][places_of(own)[0]],
+                    found[index].decisions,
+                    known,
+                    labels,
+                )
+            if olds:
+                self._compare(index, batch, olds, answers, observed, known, labels)
+
+    def _compare(
+        self,
+        head: int,
+        batch: Batch,
+        olds: Sequence[Answers],
+        news: Sequence[Answers],
+        observed: Sequence[Observed],
+        known: Array | slice,
+        labels: Array | None,
+    ) -> None:
+        changes, task, old, new = self.changes[head], self.heads[head].task, olds[head], news[head]
+        is_changed, gains = changes.add(old, new, known, labels)
+        if not is_changed.any():
             return
-        before, after = old.decisions[rows], answers.decisions[rows]
-        labels = None if batch.labels is None else batch.labels[rows]
-        fixed, broken = self._outcomes(before, after, labels)
-        self.changed += len(rows)
-        self.fixed, self.broken = self.fixed + int(fixed.sum()), self.broken + int(broken.sum())
-        blamed = holds = np.zeros((0, len(rows)), bool)
-        if self.attributor and self.clauses:
-            blamed, holds = self.attributor.blame(take(batch.feeds, rows), before, after)
-            self.clauses.add(changed=blamed, fixed=blamed & fixed, broken=blamed & broken)
-        self.unattributed += int((~blamed.any(axis=0)).sum())
-        names = self.patch.classes.names
-        for at in np.flatnonzero(broken | (labels is None))[: _MOST_EXAMPLES - len(self.examples)]:
-            reasons = (
-                self.attributor.reasons(blamed[:, at], holds[:, at], batch, rows[at])
-                if self.attributor
-                else []
+        accounts, is_explained = [], np.zeros(len(is_changed), bool)
+        for rules, first, second in ((self.rules, olds, news), (self.old_rules, news, olds)):
+            if rules:
+                before = rules.observer.see(batch.feeds, first)[head]
+                after = (
+                    observed[head]
+                    if rules is self.rules
+                    else rules.observer.see(batch.feeds, second)[head]
+                )
+                attributor, blamed = rules.blame(
+                    head, batch.feeds, first[head], second[head], (before, after)
+                )
+                rules.clauses.add(
+                    head, changed=blamed, fixed=blamed & (gains > 0), broken=blamed & (gains < 0)
+                )
+                accounts.append((attributor, blamed, after.firings.holds))
+                is_explained |= blamed.any(axis=0)
+        changes.unattributed += int((is_changed & ~is_explained).sum())
+        (rows, positions), truths = places_of(new), dict[int, Array]()
+        shown = np.flatnonzero(is_changed if labels is None else gains < 0)[
+            : MOST_EXAMPLES - len(changes.examples)
+        ]
+        if labels is not None:
+            truths = dict(
+                zip(shown.tolist(), labels[np.searchsorted(np.arange(len(gains))[known], shown)])
             )
-            label = None if labels is None else spell(labels[at], self.patch.task, names)
-            spelt = [spell(decisions[at], self.patch.task, names) for decisions in (before, after)]
-            self.examples.append(
-                Example(int(batch.rows[rows[at]]), label, spelt[0], spelt[1], reasons)
+        for at in shown.tolist():
+            reasons = [
+                r
+                for own, blamed, holds in accounts
+                for r in own.reasons(blamed[:, at], holds[:, at], batch, rows[at])
+            ]
+            spelt = task.spell(old.decisions[at]), task.spell(new.decisions[at])
+            label, position = (
+                task.spell(truths[at]) if truths else None,
+                None if positions is None else int(positions[at]),
+            )
+            changes.examples.append(
+                Example(int(batch.rows[rows[at]]), label, *spelt, reasons, position)
             )
 
-    def _outcomes(self, before: Array, after: Array, labels: Array | None) -> tuple[Array, Array]:
-        """Mark the changed rows that were fixed, and those that were broken."""
-        if labels is None:
-            return np.zeros(len(before), bool), np.zeros(len(before), bool)
-        if self.patch.task == "regression":
-            gains = ((before - labels) ** 2 - (after - labels) ** 2).mean(axis=1)
-            self._gain += float(gains[np.isfinite(gains)].sum())
-            self._squared_gain += float((gains[np.isfinite(gains)] ** 2).sum())
-            was, now = [np.isnan(values).any(axis=1) for values in (before, after)]
-            return (gains > 0) | (was & ~now), (gains < 0) | (now & ~was)
-        was, now = [(decisions == labels).reshape(len(labels), -1) for decisions in (before, after)]
-        broken = (was & ~now).any(axis=1)
-        return (now & ~was).any(axis=1) & ~broken, broken
-
-    def p_value(self) -> float:
-        if self.patch.task != "regression":
-            return sign_test(self.fixed, self.broken)
-        # The normal approximation to flipping the signs of the gains at random.
-        return (
-            math.erfc(abs(self._gain) / (2 * self._squared_gain) ** 0.5)
-            if self._squared_gain
-            else 1.0
+    def _comparison(self, baseline: Baseline, metrics: Metrics | None, sample: Feeds) -> Comparison:
+        own, everyone = self.changes[self.head], self.changes
+        before = own.tally.metrics() if metrics else None
+        revisions = [
+            Revision(
+                change, figures.line, figures.text, figures.changed, figures.fixed, figures.broken
+            )
+            for change, rules in (("added", self.rules), ("removed", self.old_rules))
+            if rules and rules.blamable
+            for clause, figures in zip(rules.clauses.firsts, rules.clauses.figures())
+            if clause.start in rules.blamable
+        ]
+        return Comparison(
+            baseline.predictor.model.name,
+            before,
+            sum(changes.changed for changes in everyone),
+            sum(changes.fixed for changes in everyone) if metrics else None,
+            sum(changes.broken for changes in everyone) if metrics else None,
+            own.p_value() if metrics else None,
+            sum(changes.unattributed for changes in everyone),
+            [example for changes in everyone for example in changes.examples][:MOST_EXAMPLES],
+            cost(baseline.predictor, sample),
+            cost(self.predictor, sample),
+            own.worse(before, metrics) if before and metrics else [],
+            revisions,
         )
 
-
-def _cost(predictor: Predictor, feeds: Feeds) -> Cost:
-    def best(sample: Feeds) -> float:
-        times, deadline = list[float](), time.perf_counter() + _TIMED_SECONDS
-        while len(times) < 3 or time.perf_counter() < deadline:
-            times.append(predictor.seconds(sample))
-        return round(1e6 * min(times), 1)
-
-    batch = take(feeds, slice(min(_TIMED_ROWS, predictor.runner.step(feeds))))
-    model = predictor.model
-    return Cost(
-        model.size(),
-        len(model.proto.graph.node),
-        best(take(feeds, slice(1))),
-        best(batch),
-        row_count(batch),
-    )
-
-
-def evaluate_model(
-    patch: Patch, predictor: Predictor, data: Dataset, baseline: Predictor | None, device: Device
-) -> Evaluation:
-    tally, rows, conflicts, violations = Tally(patch.task, patch.classes.names), 0, 0, 0
-    clauses = ClauseTally(Witness(patch, device)) if patch.program.rules else None
-    comparer = Comparer(patch, baseline, clauses) if baseline else None
-    is_guarded = bool(clauses and patch.theory.of_kind(*GUARANTEED))
-    sample: Feeds = {}
-    for whole in data.batches():
-        sample = sample or whole.feeds
-        for part in clauses.witness.portions(len(whole.rows)) if clauses else [slice(None)]:
-            batch = whole.part(part)
-            answers = predictor.answer(batch.feeds)
-            rows += len(batch.rows)
-            if batch.labels is not None:
-                tally.add(answers, batch.labels)
-            if clauses:
-                seen = clauses.witness.see(batch.feeds)
-                clauses.see(seen, batch.labels, answers.decisions)
-            if is_guarded:
-                conflicts += int(seen.conflicts().sum())
-                violations += int(seen.violations(answers).sum())
-            if comparer:
-                comparer.add(batch, answers)
-    comparison, is_labelled = None, data.has_labels
-    if comparer:
-        comparison = Comparison(
-            comparer.baseline.model.name,
-            comparer.tally.metrics() if is_labelled else None,
-            comparer.changed,
-            comparer.fixed if is_labelled else None,
-            comparer.broken if is_labelled else None,
-            comparer.p_value() if is_labelled else None,
-            comparer.unattributed,
-            comparer.examples,
-            _cost(comparer.baseline, sample),
-            _cost(predictor, sample),
+    def run(self, data: Dataset) -> Evaluation:
+        sample: Feeds = {}
+        count = len(self.rules.observer.theory.rules) if self.rules else 0
+        for whole in data.batches():
+            for batch in map(whole.part, self.predictor.portions(whole.feeds, count)):
+                sample = sample or batch.feeds
+                self.add(batch)
+        measured = {
+            head.name: tally.metrics()
+            for index, (head, tally) in enumerate(zip(self.heads, self.tallies))
+            if self.counts[f"labelled {index}"]
+        }
+        head = self.heads[self.head]
+        metrics, groups = measured.get(head.name), [tally.groups() for tally in self.groups]
+        return Evaluation(
+            self.predictor.model.name,
+            data.name,
+            head.task.name,
+            self.counts["rows"],
+            metrics,
+            self.rules.clauses.figures() if self.rules else [],
+            self.counts["conflicts"],
+            self.counts["violations"],
+            self._comparison(self.baseline, metrics, sample) if self.baseline else None,
+            positions=self.counts["positions"] if head.has_positions else None,
+            heads=measured if self.heads[1:] else {},
+            groups=next(iter(groups), None),
+            groups_before=groups[1] if groups[1:] else None,
         )
-    metrics, figures = (
-        tally.metrics() if is_labelled else None,
-        clauses.figures() if clauses else [],
-    )
-    return Evaluation(
-        predictor.model.name,
-        data.name,
-        patch.task,
-        rows,
-        metrics,
-        figures,
-        conflicts,
-        violations,
-        comparison,
-    )

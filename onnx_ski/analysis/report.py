@@ -5,25 +5,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_ski.analysis.evaluation import Evaluation
-from onnx_ski.analysis.metrics import percent
-from onnx_ski.errors import counted
+from onnx_ski.circuit.theory import GUARANTEED
+from onnx_ski.errors import counted, listing
 from onnx_ski.patch.patch import Patch
+from onnx_ski.tasks.metrics import percent
 
 _SIGNIFICANT = 0.05
 _MOST_LAYERS = 5
 
 
-class Verdict(NamedTuple):
+class Summary(NamedTuple):
     tone: str  # good, bad or neutral
     title: str
     detail: str
 
 
-def verdict(evaluation: Evaluation) -> Verdict:
+def summary(evaluation: Evaluation) -> Summary:
     comparison, metrics, rows = (
         evaluation.comparison,
         evaluation.metrics,
         counted(evaluation.rows, "row"),
+    )
+    unit = "row" if evaluation.positions is None else "position"
+    rows = (
+        rows if evaluation.positions is None else f"{counted(evaluation.positions, unit)} in {rows}"
     )
     tone, title, detail = "neutral", "No labels", f"The model ran on {rows}."
     if comparison and comparison.metrics and metrics:
@@ -39,6 +44,13 @@ def verdict(evaluation: Evaluation) -> Verdict:
             f"{comparison.fixed:,} fixed and {comparison.broken:,} broken of {rows} ({chance}): "
             f"{comparison.metrics.change_to(metrics)}."
         )
+        if comparison.worse:
+            detail += f" Clearly worse: {listing(comparison.worse, 5)}."
+            if title != "Worse":
+                tone, title = (
+                    "neutral" if tone == "good" else "bad",
+                    f"{title} overall, but worse in part",
+                )
     elif comparison:
         title, detail = (
             f"{counted(comparison.changed, 'answer')} changed",
@@ -50,17 +62,19 @@ def verdict(evaluation: Evaluation) -> Verdict:
     if evaluation.violations:
         tone, detail = (
             "bad",
-            f"{detail} The model breaks a guarantee on {counted(evaluation.violations, 'row')}.",
+            f"{detail} The model breaks a guarantee on {counted(evaluation.violations, unit)}.",
         )
-    if evaluation.passed is not None:
-        limit = counted(evaluation.max_regressions or 0, "broken row")
+    if evaluation.max_regressions is not None:
+        limit = counted(evaluation.max_regressions, f"broken {unit}")
         outcome = "passed" if evaluation.passed else "failed"
         tone = "bad" if not evaluation.passed else tone
         title, detail = f"Gate {outcome}: {title.lower()}", f"{detail} The gate allows {limit}."
-    return Verdict(tone, title, detail)
+    elif evaluation.passed is False:
+        title = f"Guarantee broken: {title.lower()}"
+    return Summary(tone, title, detail)
 
 
-class Stage(NamedTuple):
+class Box(NamedTuple):
     """A box in the picture of the network, and what joins it from the rules."""
 
     name: str
@@ -68,12 +82,12 @@ class Stage(NamedTuple):
     joined: str = ""
 
 
-def _stages(patch: Patch) -> list[Stage]:
-    theory, layers = patch.theory, patch.layers
-    truths = len(patch.truths(patch.parameters.calibration))
-    joins = {join.role for join in patch.joins} if truths else set()
-    at, fed = layers.find(patch.choices.at)[0], counted(truths, "truth")
-    stages = [Stage("inputs", ", ".join(given.name for given in patch.schema.inputs))]
+def _stages(patch: Patch) -> list[Box]:
+    theory, layers, head = patch.theory, patch.host.layers[0], patch.host.heads[0]
+    truths = len(patch.parameters.readouts[0].truths)
+    joins = {join.role for join in patch.plan.joins[0]} if truths else set()
+    at, fed = layers.find(patch.plan.choices.at)[0], counted(truths, "truth")
+    stages = [Box("inputs", ", ".join(given.name for given in theory.schema.inputs))]
     shown = [
         layer
         for layer in layers.hidden
@@ -82,22 +96,28 @@ def _stages(patch: Patch) -> list[Stage]:
     for layer in layers.hidden:
         if layer in shown or len(layers.hidden) <= _MOST_LAYERS:
             stages.append(
-                Stage(
+                Box(
                     layer.name,
                     layer.activation,
                     fed if layer.name == at and "hidden" in joins else "",
                 )
             )
         elif stages[-1].name != "…":
-            stages.append(Stage("…", "more layers"))
+            stages.append(Box("…", "more layers"))
     stages.append(
-        Stage("output layer", counted(patch.head.width, "score"), fed if "output" in joins else "")
+        Box("output layer", counted(head.width, "score"), fed if "output" in joins else "")
     )
     if weighted := theory.of_kind("weighted"):
-        stages.append(Stage("weights", "added to the scores", counted(len(weighted), "clause")))
-    if guarantees := theory.of_kind("always", "never", "floor", "ceiling"):
-        stages.append(Stage("guard", "has the last word", counted(len(guarantees), "guarantee")))
-    return [*stages, Stage("answer", ", ".join(patch.head.outputs))]
+        stages.append(Box("weights", "added to the scores", counted(len(weighted), "clause")))
+    if guarantees := theory.of_kind(*GUARANTEED):
+        stages.append(
+            Box(
+                "guard",
+                "has the last word",
+                counted(len({r.clause for r in guarantees}), "guarantee"),
+            )
+        )
+    return [*stages, Box("answer", ", ".join(head.outputs))]
 
 
 def render_report(evaluation: Evaluation, patch: Patch | None) -> str:
@@ -118,7 +138,7 @@ def render_report(evaluation: Evaluation, patch: Patch | None) -> str:
     )
     return template.render(
         evaluation=evaluation,
-        verdict=verdict(evaluation),
+        verdict=summary(evaluation),
         stages=_stages(patch) if patch else [],
-        say=patch.parameters.say if patch else 1,
+        say=patch.parameters.readouts[0].say if patch else 1,
     )

@@ -1,121 +1,352 @@
-"""Checks a patched model before it is written: ONNX's checker, then a run beside its host."""
+"""Checks a patched model before it is written: ONNX's checker, then a run beside its host.
+
+Both models are run whole, so that every output is what a user will get.
+"""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnx_ski.analysis.made_up_rows import probe_rows
-from onnx_ski.analysis.witness import Witness
-from onnx_ski.errors import ModelError, counted
-from onnx_ski.graph.emitter import Array
+from onnx_ski.analysis import served
+from onnx_ski.analysis.made_up_rows import Aim, RowMaker, place
+from onnx_ski.analysis.observer import Observed, Observer
+from onnx_ski.circuit.operations import Array, Stage
+from onnx_ski.circuit.theory import GUARANTEED, Rule
+from onnx_ski.errors import ModelError, counted, listing
+from onnx_ski.graph.cut import cut
+from onnx_ski.graph.index import Graph
 from onnx_ski.graph.model import Model
 from onnx_ski.graph.save import checker_fault
-from onnx_ski.language.theory import GUARANTEED
-from onnx_ski.patch.answers import Predictor
+from onnx_ski.host.head import Head
+from onnx_ski.host.operators import WEIGHTED
+from onnx_ski.host.tail import FREE_SIZES
+from onnx_ski.host.tail import served as unzipped
+from onnx_ski.patch.answers import places_of, unpadded
 from onnx_ski.patch.patch import Patch
 from onnx_ski.patch.splice import Splice
-from onnx_ski.runtime.runner import agree, row_count
+from onnx_ski.runtime.runner import Feeds, Runner, agree, row_count, take
 from onnx_ski.runtime.sessions import open_session
+from onnx_ski.tasks.task import Answers
 
 log = logging.getLogger("onnx_ski")
 
-# Sizes to try for an axis that may vary: a short text, then a usual image.
-_FREE_SIZES = (16, 224)
+# Rows are few where they are large, and where the rules are so many that each row is slow.
+_ROWS, _FEW_ROWS, _NUMBERS, _CELLS = 256, 4, 2**21, 2**29
+_AIMS, _SOLVED, _SOLVER_SECONDS = 3, 50, 1.0
+
+
+def verify_alone(model: Model, run: bool) -> list[str]:
+    """Check a model that has no host to be compared with."""
+    verified = ["passes ONNX's full checker"]
+    if fault := checker_fault(model):
+        log.warning("The model fails ONNX's checker even without rules: %s", fault)
+        verified = []
+    if run:
+        open_session(model)
+    return [*verified, *["loads in onnxruntime"] * run]
 
 
 def verify(patch: Patch, model: Model, run: bool) -> list[str]:
     """List what was found to be true. A model that breaks a promise raises instead."""
-    verified = []
-    if (fault := checker_fault(model)) is None:
-        verified.append("passes ONNX's full checker")
-    elif not patch.program.rules or checker_fault(Splice(patch.graph).finish((), None)[0]):
+    if patch.plan.choices.logic:
+        return verify_alone(model, run)
+    verified = ["passes ONNX's full checker"]
+    if fault := checker_fault(model):
+        if not checker_fault(Splice(patch.host.graph).finish()[0]):
+            raise ModelError(
+                f"the patched model fails ONNX's checker, so it was not written: {fault}"
+            )
         log.warning("The model fails ONNX's checker even without rules: %s", fault)
-    else:
-        raise ModelError(f"the patched model fails ONNX's checker, so it was not written: {fault}")
-    if not run:
-        return verified
-    if patch.choices.logic or not patch.program.rules:
-        open_session(model)
-        return [*verified, "loads in onnxruntime"]
-    return [*verified, *_compare(patch, model)]
+        verified = []
+    return [*verified, *(_Trial(patch, model).findings() if run else ())]
 
 
-def _compare(patch: Patch, model: Model) -> Iterator[str]:
-    """Run the host and the patched model whole, so that every output is what a user will get."""
-    graph = patch.graph
-    makers = [graph.producer(name) for name in graph.outputs]
-    outputs = [
-        n.input[0] if n and n.op_type == "ZipMap" else o for n, o in zip(makers, graph.outputs)
-    ]
-    host, patched = (Predictor(patch, whole, also=outputs) for whole in (graph.model, model))
-    for size in _FREE_SIZES:
-        feeds = probe_rows(patch, size)
-        try:
-            old = host.runner.run(feeds)
-            break
-        except ModelError as error:
-            fault = error
-    else:
-        log.warning(
-            "The patch was tried on no row, because the host rejects made-up ones: %s", fault
-        )
-        yield "loads in onnxruntime"
-        return
-    new, count = patched.runner.run(feeds), row_count(feeds)
-    before, after = host.read(old, count), patched.read(new, count)
-    acted = np.zeros(count, bool)
-    if patch.theory.of_kind("weighted", *GUARANTEED):
-        seen = Witness(patch).see(feeds)
-        acted |= seen.holds[seen.witness.of_kind("weighted", *GUARANTEED)].any(axis=0)
-    if patch.theory.of_kind(*GUARANTEED):
-        _require(not seen.violations(after, strictly=True).any(), "breaks a guarantee")
-        guarded = int(seen.holds[seen.witness.of_kind(*GUARANTEED)].any(axis=0).sum())
-        yield f"guarantees kept on the {guarded} of {counted(count, 'probe row')} where one holds"
-    for name in patch.head.outputs if before.decisions.ndim == 1 else ():
-        if name in old and old[name].dtype.kind in "iO" and old[name].size == count:
-            pairs = (before.decisions, old[name].ravel()), (after.decisions, new[name].ravel())
-            is_label = _is_naming(pairs[0])
-            _require(
-                not is_label or _is_naming(*pairs), f"has a label '{name}' that ignores its scores"
-            )
-    is_finite = np.isfinite(before.values).all(axis=1)
-    _require(bool(np.isfinite(after.values[is_finite]).all()), "gives NaN where the host does not")
-    if patch.learned and patch.learned.calibration:
-        yield f"finite on {counted(count, 'probe row')}"
-    elif (same := is_finite & ~acted).any():
-        is_coarse = "float16" in (patch.head.dtype, *(join.dtype for join in patch.joins))
-        is_coarse |= any(node.op_type == "QuantizeLinear" for node in graph.nodes)
-        for name in (name for name, values in old.items() if np.shape(values)[:1] == (count,)):
-            kept = agree(
-                np.asarray(new[name])[same],
-                np.asarray(old[name])[same],
-                0.05 if is_coarse else 1e-3,
-            )
-            # Rounding can tip a near tie between huge scores, so a stray row is not a fault.
-            _require(kept.mean() >= 0.9, f"differs from its host in '{name}' where no rule acts")
-        gap, rows = (
-            np.abs(after.values - before.values)[same].max(),
-            counted(int(same.sum()), "probe row"),
-        )
-        match = f"within {gap:.1g} of" if gap else "equal to"
-        yield f"{match} the original on the {rows} where no rule acts yet"
-
-
-def _is_naming(*pairs: tuple[Array, Array]) -> bool:
-    """Whether each class always has the same label, and each label the same class, but for ties."""
-    counts = Counter(pair for classes, labels in pairs for pair in zip(classes, labels))
-    tops: list[dict[object, int]] = [{}, {}]
-    for pair, count in counts.most_common():
-        for top, key in zip(tops, pair):
-            top.setdefault(key, count)
-    return min(sum(top.values()) for top in tops) >= 0.97 * counts.total()
-
-
-def _require(condition: bool, fault: str) -> None:
+def _require(condition: object, fault: str) -> None:
     if not condition:
         raise ModelError(
             f"the patched model {fault}, so it was not written. Its head may end in operators "
             "that onnx-ski misreads: check --head and --task, or export the model's logits."
+        )
+
+
+class _Trial:
+    def __init__(self, patch: Patch, model: Model) -> None:
+        self.patch, self.theory, self.graph = patch, patch.theory, patch.host.graph
+        self.names = list(
+            dict.fromkeys(unzipped(self.graph, output) for output in self.graph.outputs)
+        )
+        inner = [name for head in patch.host.heads for name in head.tensors]
+        self._pairs = [
+            n.output[0]
+            for n in self.graph.nodes
+            if n.op_type == "Softmax" and (self.graph.shape(n.output[0]) or ())[1:] == (2,)
+        ]
+        self.host = Runner(cut(self.graph.model, [*self.names, *inner, *self._pairs]))
+        added = [output.name for output in model.proto.graph.output][len(self.graph.outputs) :]
+        self.patched, patched = Runner(cut(model, [*self.names, *inner, *added])), Graph(model)
+        prefix = self.graph.free_prefix("ski")
+        made = [index for index, node in enumerate(patched.nodes) if node.name.startswith(prefix)]
+        reached = {
+            *made,
+            *patched.downstream(name for index in made for name in patched.nodes[index].output),
+        }
+        self.reached = {name for name in self.names if patched.maker.get(name) in reached}
+        self.maker, self.random = RowMaker(self.theory), np.random.default_rng(0)
+        is_acting = any(rule.kind != "learned" for rule in self.theory.rules)
+        self.observer = Observer(patch) if is_acting else None
+        self.size = FREE_SIZES[0]
+        self.rows = self.guarded = self.same = 0
+        self.gap, self.held = 0.0, set[int]()
+
+    def _rows(self, aims: Sequence[Aim]) -> dict[str, Array]:
+        feeds = {}
+        for given in self.theory.schema.fed:
+            shape = (len(aims), *(length or self.size for length in given.shape))
+            is_float = "float" in given.dtype
+            feeds[given.name] = (
+                self.random.normal(size=shape).astype(given.dtype)
+                if is_float
+                else np.full(shape, "" if given.dtype == "object" else 1, given.dtype)
+            )
+        self.maker.scatter(feeds)
+        place(feeds, aims)
+        if (mask := self.theory.schema.mask) and mask.tensor in feeds and self.size > 8:
+            # Rows that are aimed at their last position keep it.
+            feeds[mask.tensor][::4, ..., -3:] = 0
+        return feeds
+
+    def _accepted(self, feeds: Feeds) -> tuple[Feeds, dict[str, Array]]:
+        """Leave out the rows that the host rejects, as it does a number past the end of an embedding."""
+        try:
+            return feeds, self.host.run(feeds)
+        except ModelError as error:
+            kept, fault = [], error
+        for row in range(row_count(feeds)):
+            try:
+                self.host.run(take(feeds, slice(row, row + 1)))
+                kept.append(row)
+            except ModelError:
+                if not kept and row >= _ROWS // 4:
+                    break
+        if not kept:
+            raise fault
+        feeds = take(feeds, np.array(kept))
+        return feeds, self.host.run(feeds)
+
+    def _room(self) -> int:
+        """How many rows may be run at once."""
+        sizes = [
+            np.prod([length or self.size for length in given.shape])
+            for given in self.theory.schema.fed
+        ]
+        widest = max(
+            *sizes,
+            *[
+                head.width * (self.size if head.has_positions else 1)
+                for head in self.patch.host.heads
+            ],
+        )
+        is_heavy = self.host.step(self._rows([{}])) < _ROWS // 4 and not self.host.fixed_batch
+        return (
+            _FEW_ROWS
+            if is_heavy
+            else int(
+                np.clip(
+                    _NUMBERS // max(widest * 8, len(self.theory.circuit.ops) // 8), _FEW_ROWS, _ROWS
+                )
+            )
+        )
+
+    def findings(self) -> Iterator[str]:
+        for self.size in FREE_SIZES:
+            try:
+                first = self._accepted(self._rows([{}] * self._room()))
+                break
+            except ModelError as error:
+                fault = error
+        else:
+            raise ModelError(
+                f"the patch cannot be verified, because the host rejects every made-up row. To write it unverified, give --no-verify. The cause: {fault}"
+            )
+        self._compare(*first)
+        guarantees = [
+            r
+            for r in self.theory.of_kind(*GUARANTEED)
+            if self.theory.circuit.types[r.holds].stage < Stage.ANSWERS
+        ]
+        self._aim_at(guarantees)
+        if self.theory.of_kind(*GUARANTEED):
+            yield f"guarantees kept on the {self.guarded:,} of {counted(self.rows, 'probe row')} where one holds"
+        if lines := sorted(
+            {rule.clause.line for rule in guarantees if rule.clause.start not in self.held}
+        ):
+            yield f"no probe row made line {listing(lines)} hold"
+        if self.same:
+            match = f"within {self.gap:.1g} of" if self.gap else "equal to"
+            yield f"{match} the original on the {counted(self.same, 'probe row')} where no rule acts yet"
+        elif not self.guarded:
+            yield f"finite on {counted(self.rows, 'probe row')}"
+
+    def _aim_at(self, guarantees: list[Rule]) -> None:
+        room, budget = self._room(), _CELLS // len(self.theory.circuit.ops)
+        for attempt in range(_AIMS + 1):
+            left = list(
+                {r.clause.start: r for r in guarantees if r.clause.start not in self.held}.values()
+            )[:budget]
+            if attempt < _AIMS:
+                aims = [
+                    self.maker.aim([rule.outright])
+                    for rule in left
+                    for _ in range(1 + (len(left) < room // 2))
+                ]
+            elif left := [
+                r for r in left if self.theory.circuit.types[r.holds].stage == Stage.INPUTS
+            ][:_SOLVED]:
+                from onnx_ski.analysis.formulas import solved
+
+                aims = solved(self.theory, [rule.holds for rule in left], _SOLVER_SECONDS)
+            budget -= len(left)
+            for start in range(0, len(aims), room) if left else ():
+                try:
+                    accepted = self._accepted(self._rows(aims[start : start + room]))
+                except ModelError:
+                    continue
+                self._compare(*accepted)
+
+    def _compare(self, feeds: Feeds, old: dict[str, Array]) -> None:
+        host, count = self.patch.host, row_count(feeds)
+        new = self.patched.run(feeds)
+        before, after = [
+            [unpadded(host, head, head.read(own), feeds) for head in host.heads]
+            for own in (old, new)
+        ]
+        observed = self.observer.see(feeds, after) if self.observer else []
+        acted, guarded = np.zeros(count, bool), np.zeros(count, bool)
+        if self.observer:
+            for is_broken, _ in self.observer.outcomes(feeds, after, observed):
+                _require(not is_broken.any(), "breaks a guarantee")
+            was = (
+                self.observer.see(feeds, before)
+                if any(map(self.theory.is_relation, self.theory.rules))
+                else observed
+            )
+            for head, answers, seen, earlier in zip(host.heads, after, observed, was):
+                kinds, examples = seen.firings.kinds, places_of(answers)[0]
+                is_guarded = seen.firings.holds[np.isin(kinds, GUARANTEED)].any(
+                    axis=0
+                ) | earlier.unmet.any(axis=0)
+                guarded[examples[is_guarded]] = True
+                acted[
+                    examples[is_guarded | seen.firings.holds[kinds == "weighted"].any(axis=0)]
+                ] = True
+                self.held.update(
+                    rule.clause.start
+                    for rule, holds in zip(seen.rules, seen.firings.holds.any(axis=1))
+                    if holds
+                )
+                self._check_served(head, answers, seen, old, new)
+        for own, found in zip(before, after):
+            is_finite = np.isfinite(own.values).all(axis=1)
+            _require(
+                not np.isnan(found.values[is_finite]).any(), "gives NaN where the host does not"
+            )
+        self.rows, self.guarded = self.rows + count, self.guarded + int(guarded.sum())
+        is_changed = self.patch.parameters.has_weight or any(
+            r.say != 1 for r in self.patch.parameters.readouts
+        )
+        self._check_the_rest(old, new, np.zeros(count, bool) if is_changed else ~acted)
+
+    def _check_the_rest(self, old: dict[str, Array], new: dict[str, Array], is_idle: Array) -> None:
+        layouts = [self.graph.layout(name) for node in self.graph.nodes for name in node.output[:1]]
+        is_coarse = any(layout and layout.dtype == "float16" for layout in layouts)
+        is_coarse |= any("QuantizeLinear" in node.op_type for node in self.graph.nodes)
+        self.same += int(is_idle.sum())
+        for name in (name for name in self.names if isinstance(old[name], np.ndarray)):
+            is_by_row = old[name].shape[:1] == is_idle.shape
+            rows = is_idle if name in self.reached and is_by_row else Ellipsis
+            if name in self.reached and not (is_by_row and is_idle.any()):
+                continue
+            ours, theirs = new[name][rows], old[name][rows]
+            kept = ours.shape == theirs.shape and agree(ours, theirs, 0.05 if is_coarse else 1e-3)
+            # Rounding can tip a near tie between huge scores, so a stray row is not a fault.
+            _require(
+                np.mean(kept) >= 0.9 or not ours.size,
+                f"differs from its host in '{name}' where no rule acts",
+            )
+            if ours.dtype.kind == "f":
+                with np.errstate(invalid="ignore"):
+                    self.gap = max(self.gap, float(np.nanmax(np.abs(ours - theirs), initial=0)))
+
+    def _check_served(
+        self,
+        head: Head,
+        answers: Answers,
+        seen: Observed,
+        old: dict[str, Array],
+        new: dict[str, Array],
+    ) -> None:
+        if head.task.gives_values:
+            return
+        classes, count = (
+            head.task.classes,
+            len(answers.values) if answers.present is None else answers.present.size,
+        )
+        others = {
+            unzipped(self.graph, o)
+            for other in self.patch.host.heads
+            if other is not head
+            for o in other.outputs
+        }
+        outputs = []
+        for name in (
+            n
+            for n in self.names
+            if n not in others
+            and isinstance(old[n], np.ndarray)
+            and old[n].size % count == 0 < old[n].size
+        ):
+            width, shape = old[name].size // count, old[name].shape
+            is_first = (
+                len(shape) > 2
+                and shape[1] == width
+                and (shape[-1] != width or head.scores.axes.is_first)
+            )
+            rows = [
+                (own.reshape(len(own), width, -1).swapaxes(1, 2) if is_first else own).reshape(
+                    count, width
+                )
+                for own in (old[name], new[name])
+            ]
+            rows = [own.astype(np.float32) if own.dtype == np.float16 else own for own in rows]
+            rows = (
+                rows if answers.present is None else [own[answers.present.ravel()] for own in rows]
+            )
+            outputs.append(
+                served.Output(name, *rows, name in self.reached, self._is_squashed(name))
+            )
+        first_columns = {
+            output.name: any(np.array_equal(old[pair][:, :1], output.old) for pair in self._pairs)
+            for output in outputs
+        }
+        demands = seen.demands
+        for fault in served.faults(
+            outputs, classes, head.task.gives_one, demands.barred.T, demands.forced.T, first_columns
+        ):
+            _require(False, fault)
+
+    def _is_squashed(self, name: str) -> bool:
+        graph = self.graph
+        layers = [node.output[0] for node in graph.nodes if node.op_type in WEIGHTED]
+        last = {graph.nodes[index].op_type for index in graph.upstream([name], until=set(layers))}
+        return bool(
+            last
+            & {
+                "Softmax",
+                "LogSoftmax",
+                "Sigmoid",
+                "HardSigmoid",
+                "QLinearSoftmax",
+                "QLinearSigmoid",
+            }
         )

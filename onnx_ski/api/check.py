@@ -1,30 +1,36 @@
 """`check`: find faults in a rule file, by proof and on data."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
+from onnx_ski import options
 from onnx_ski.analysis.clauses import ClauseFigures
-from onnx_ski.analysis.findings import Finding, Survey, unused_helpers
+from onnx_ski.analysis.findings import Finding, unused_helpers
 from onnx_ski.analysis.proofs import Prover
+from onnx_ski.analysis.survey import Survey
 from onnx_ski.api.opening import (
     ModelLike,
-    Reading,
+    RuleFile,
     RulesLike,
+    asked_in,
+    features_in,
     open_any,
     read_rules,
-    refuse_unknown,
-    with_naming,
 )
 from onnx_ski.circuit.classes import NAME_THE_CLASSES, Classes
+from onnx_ski.circuit.schema import TEXT, Names
 from onnx_ski.errors import DataError, listing
-from onnx_ski.graph.index import Graph
-from onnx_ski.language.guesses import apparent_features
-from onnx_ski.language.layout import lay_out
-from onnx_ski.language.program import Program
-from onnx_ski.language.theory import resolve
-from onnx_ski.patch.alone import rules_alone
-from onnx_ski.patch.patch import Patch, class_names
-from onnx_ski.patch.record import Choices
+from onnx_ski.language.guesses import apparent_features, apparent_texts
+from onnx_ski.options import Reading
+from onnx_ski.patch.alone import rules_alone, unplaced
+from onnx_ski.patch.compiling import host_of, patch_of, read_heads, with_declared
+from onnx_ski.patch.guard import guard, relation_parts
+from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.plan import Choices
+from onnx_ski.patch.scoring import Scoring
+
+if TYPE_CHECKING:
+    from onnx_ski.data.dataset import Dataset
 
 _PROOF_SECONDS = 120.0
 
@@ -58,59 +64,123 @@ def check(
     With `data`, also count how each clause fares. `model` supplies what only a model knows, such
     as the values of its text inputs.
     """
-    refuse_unknown(reading, Reading)
-    program, choices = read_rules(rules), with_naming(Choices(enforce=enforce), reading)
+    options.check(reading, Reading)
+    file, choices = read_rules(rules, reading), Choices(enforce=enforce)
+    program, declared = file.program, file.program.declarations
     if model is None:
-        patch = _alone(program, replace(choices, logic="crisp"), data, reading)
+        patch = _alone(file, replace(choices, logic="crisp"), data, reading)
     else:
-        patch = Patch(Graph(open_any(model).require_host()), program, choices)
-    findings = [*unused_helpers(patch.theory), *proved(patch, _PROOF_SECONDS)]
-    checked = Checked(program.source.name, len(program.rules), findings)
-    if data is not None:
-        from onnx_ski.api.data import open_data
+        opened = open_any(model)
+        opened.require_original()
+        graph = opened.graph()
+        host = host_of(
+            graph, read_heads(graph, program, asked_in(reading)), program, features_in(reading)
+        )
+        patch = patch_of(host, program, choices, file.context)
+    tasks = [head.task for head in patch.host.heads]
+    # Rules between answers that nothing satisfies are an error, as they are in `inject`.
+    if any(map(patch.theory.is_relation, patch.theory.rules)):
+        (guard if tasks[0].gives_values else relation_parts)(Scoring(patch))
 
-        survey, dataset = Survey(patch), open_data(patch, data, reading, "optional")
-        for batch in dataset.batches():
+    # With neither a model nor a declaration, there may be classes that no rule mentions.
+    prover = Prover(
+        patch.theory,
+        tasks,
+        model is not None or bool(declared.classes or reading.get("classes")),
+        _PROOF_SECONDS,
+    )
+    checked = Checked(
+        program.source.name,
+        len(program.rules) + len(declared.counts),
+        [*unused_helpers(program), *prover.findings()],
+    )
+    if data is not None:
+        survey = Survey(patch, declared.ordered is not None)
+        for batch in _dataset(patch, data, reading, survey.runs_host).batches():
             survey.add(batch)
-        findings = [*findings, *survey.findings()]
-        checked = replace(checked, rows=survey.rows, clauses=survey.clauses())
+        checked = replace(
+            checked,
+            findings=checked.findings + survey.findings(),
+            rows=survey.rows,
+            clauses=survey.tally.figures(),
+        )
         if survey.confusion.any():
             checked = replace(
-                checked, classes=list(patch.classes.names), confusion=survey.confusion.tolist()
+                checked, classes=list(tasks[0].classes.names), confusion=survey.confusion.tolist()
             )
-    return replace(checked, findings=sorted(findings, key=lambda found: found.line))
+    return replace(checked, findings=sorted(checked.findings, key=lambda found: found.line))
 
 
-def proved(patch: Patch, seconds: float) -> list[Finding]:
-    # With neither a model nor a declaration, there may be classes that no rule mentions.
-    is_known = patch.program.declarations.classes or not patch.choices.logic
-    count = patch.classes.count if is_known else None
-    return list(Prover(patch.theory, patch.task != "multilabel", count, seconds).findings())
+def _dataset(patch: Patch, data: Any, reading: Reading, runs_host: bool = False) -> "Dataset":
+    """Ask only for the columns that some clause reads, unless the host has to run."""
+    from onnx_ski.data.dataset import Dataset
+
+    theory = patch.theory
+    read = set(theory.circuit.leaves("column", *theory.roots()))
+    is_deep = any(kind.stage for kind in theory.circuit.types) or not {
+        column.tensor for column in read
+    } <= {given.name for given in theory.schema.fed}
+    needs_all = (runs_host or is_deep) and not patch.plan.choices.logic
+    return Dataset(
+        patch.host,
+        theory,
+        data,
+        reading,
+        "optional",
+        needed=None if needs_all else lambda feature: bool(feature.run or read & feature.sources),
+    )
 
 
-def _alone(program: Program, choices: Choices, data: Any, reading: Reading) -> Patch:
+def _alone(file: RuleFile, choices: Choices, data: Any, reading: Reading) -> Patch:
     """With no model, the order of features and of classes is of no account, so any will do."""
-    if not (program.declarations.features or choices.features):
-        choices = replace(choices, features=list(apparent_features(program)) or [None])
-    if (
-        class_names(program, choices)
-        or choices.task == "regression"
-        or (program.is_regression and not choices.task)
-    ):
-        return rules_alone(program, choices)
-    theory = resolve(program, lay_out(program, None, choices.features))
-    names = list(dict.fromkeys(rule.label or "" for rule in theory.rules))
-    patch = rules_alone(program, replace(choices, classes=names))
-    if data is None:
-        return patch
-    from onnx_ski.api.data import open_data
+    program, context, declared = file.program, file.context, file.program.declarations
+    features = declared.features or features_in(reading) or apparent_features(program)
+    # Only a model has text among its own inputs, so here each text is an input to itself.
+    texts = {
+        features[k]
+        for name in apparent_texts(program, context)
+        if (k := Names(features).find(name)) is not None
+    } - declared.encodings.keys()
+    features = [name for name in features if name not in texts] or [None]
+    sides = declared.side_inputs | dict.fromkeys(sorted(filter(None, texts)), TEXT)
+    program = replace(program, declarations=replace(declared, features=None, side_inputs=sides))
 
-    labels = open_data(patch, data, reading, "optional").label_texts()
-    known = Classes(len(names), tuple(names)).by_name(labels)
+    asked = with_declared(asked_in(reading), program)
+    if asked.task == "regression" or (asked.expects_values and not asked.task):
+        return rules_alone(program, asked, features, choices, context)
+    is_named = bool(asked.names or declared.heads)
+    if not is_named:
+        asked = asked._replace(
+            names=tuple(dict.fromkeys(_mentioned(unplaced(program, features, context))))
+            or ("0", "1")
+        )
+    patch = rules_alone(program, asked, features, choices, context)
+    theory = patch.theory
+    if not asked.task and any(
+        theory.is_relation(r) and not theory.circuit.types[r.holds].axes for r in theory.rules
+    ):
+        asked = asked._replace(task="multilabel")
+        return rules_alone(program, asked, features, choices, context)
+    if data is None or is_named:
+        return patch
+    labels, names = _dataset(patch, data, reading).label_texts(), asked.names or ()
+    known = Classes(len(names), names).by_name(labels)
     if labels and not known:
         raise DataError(
-            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). "
-            + NAME_THE_CLASSES
+            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). {NAME_THE_CLASSES}"
         )
     others = [label for label in labels if label not in known]
-    return rules_alone(program, replace(choices, classes=[*names, *others])) if others else patch
+    return (
+        rules_alone(program, asked._replace(names=(*names, *others)), features, choices, context)
+        if others
+        else patch
+    )
+
+
+def _mentioned(theory: Any) -> list[str]:
+    read = [
+        data
+        for op, data in zip(theory.circuit.ops, theory.circuit.data)
+        if op in ("predicted", "probability")
+    ]
+    return [label for label in (*(rule.label for rule in theory.rules), *read) if label is not None]

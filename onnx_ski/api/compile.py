@@ -1,19 +1,21 @@
 """`compile`: the rules alone as a model."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import Unpack, get_args
+from dataclasses import dataclass
+from typing import Unpack
 
+from onnx_ski import options
 from onnx_ski.analysis.findings import unused_helpers
-from onnx_ski.analysis.verification import verify
-from onnx_ski.api.opening import Naming, RulesLike, read_rules, refuse_unknown, with_naming
+from onnx_ski.analysis.verification import verify_alone
+from onnx_ski.api.opening import RulesLike, asked_in, features_in, read_rules
 from onnx_ski.api.results import Made, written
-from onnx_ski.errors import RuleError, listing
+from onnx_ski.errors import RuleError
 from onnx_ski.files import PathLike, refuse_overwrite
 from onnx_ski.language.binding import NAME_THE_FEATURES
+from onnx_ski.options import Logic, Naming
 from onnx_ski.patch.alone import rules_alone
 from onnx_ski.patch.build import build
-from onnx_ski.patch.record import Choices, Logic
+from onnx_ski.patch.plan import Choices
 
 log = logging.getLogger("onnx_ski")
 
@@ -39,32 +41,49 @@ def compile(
 
     `omega` is KBANN's link weight. The default is one that provably keeps the rules' answers.
     """
-    refuse_unknown(naming, Naming)
-    refuse_overwrite(output, rules)
-    if logic not in get_args(Logic):
-        raise RuleError(f"unknown logic '{logic}'. Choose from: {listing(get_args(Logic))}.")
+    options.check(naming, Naming)
+    options.require_choice("logic", logic, Logic, RuleError)
     if omega is not None and not (logic == "kbann" and 0 < omega < 1e6):
         raise RuleError("--omega is a weight above zero, for --logic kbann.")
-    program, choices = read_rules(rules), with_naming(Choices(logic=logic), naming)
-    if not (program.declarations.features or choices.features):
-        listed = max(len(clause.head.args) for clause in program.rules) - 1
-        if not listed and not program.declarations.side_inputs:
+    file, features = read_rules(rules, naming), features_in(naming)
+    refuse_overwrite(output, *file.paths)
+    program, declared = file.program, file.program.declarations
+    if not (declared.features or features):
+        features = [None] * (
+            max([len(clause.head.args) for clause in program.rules], default=1) - 1
+        )
+        if not (features or declared.side_inputs or declared.sequences):
             raise RuleError(f"the rules do not say what their columns are. {NAME_THE_FEATURES}")
-        choices = replace(choices, features=[None] * listed)
-    patch = rules_alone(program, choices, omega)
-    for found in unused_helpers(patch.theory):
+    patch = rules_alone(
+        program, asked_in(naming), features, Choices(logic=logic), file.context, omega
+    )
+    theory, task = patch.theory, patch.host.heads[0].task
+    for rule in theory.rules:
+        if (
+            theory.is_relation(rule)
+            or theory.circuit.types[rule.holds].stage
+            or theory.circuit.types[rule.holds].axes
+        ):
+            raise theory.error(
+                rule,
+                "this clause needs a model's answers or positions, and rules alone have none",
+                "Use 'onnx-ski inject'.",
+            )
+    for found in unused_helpers(program):
         log.warning("%s", found)
-    if patch.theory.binding.by_position:
+    if theory.is_positional:
         log.warning("Nothing names the columns, so they are in the order of the heads' arguments.")
-    model = build(patch)
-    verified = verify(patch, model, run=True)
-    classes = None if patch.task == "regression" else list(patch.classes.names)
+    model = build(patch).model
+    verified, classes = (
+        verify_alone(model, run=True),
+        None if task.gives_values else list(task.classes.names),
+    )
     return Compiled(
         model,
         written(model, output),
         verified,
         logic,
-        patch.theory.bindings(),
+        dict(theory.binding),
         classes,
         len(model.proto.graph.node),
         model.size(),

@@ -24,7 +24,7 @@ def eject(model: ModelLike, output: PathLike | None = None) -> Ejected:
     record = opened.record
     if record is None or record.undo is None:
         raise ModelError(f"{opened.model.name} has no injected rules to take out.")
-    host = opened.require_host()
+    host = opened.require_original()
     if record.host_trained:
         log.warning(
             "This is not the original model. Its graph is, but its weights were trained beside "

@@ -1,33 +1,40 @@
 """`inject`: put rules into a model."""
 
+import dataclasses
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
+from onnx_ski import options
 from onnx_ski.analysis.findings import unused_helpers
-from onnx_ski.analysis.verification import verify as verify_model
+from onnx_ski.analysis.verification import verify as verify_patch
 from onnx_ski.api.opening import (
     ModelLike,
-    Reading,
+    RuleFile,
     RulesLike,
+    asked_in,
+    features_in,
     open_any,
     read_rules,
-    refuse_unknown,
-    with_naming,
 )
 from onnx_ski.api.results import Made, written
-from onnx_ski.errors import ModelError, listing
+from onnx_ski.errors import ModelError, SkiError
 from onnx_ski.files import PathLike, refuse_overwrite
 from onnx_ski.graph.index import Graph
+from onnx_ski.host.head import Head
+from onnx_ski.host.host import Host
 from onnx_ski.language.binding import NAME_THE_FEATURES
-from onnx_ski.patch.build import Opened, build
+from onnx_ski.language.program import Program
+from onnx_ski.options import Weighing
+from onnx_ski.patch.build import build
+from onnx_ski.patch.compiling import host_of, patch_of, read_heads, refuse_guessed_binding
+from onnx_ski.patch.opening import Opened
 from onnx_ski.patch.patch import Patch
-from onnx_ski.patch.record import Choices
+from onnx_ski.patch.plan import Choices
 
 if TYPE_CHECKING:
-    from onnx_ski.api.finetune import Training
-    from onnx_ski.training.settings import Progress
+    from onnx_ski.api.training import Training
 
 log = logging.getLogger("onnx_ski")
 
@@ -37,6 +44,8 @@ _PROOF_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Injection(Made):
+    """With several heads, `classes`, `head` and `task` are the first one's."""
+
     # Each feature that the rules read, and the columns that it is.
     binding: dict[str, str]
     bound_by: str
@@ -51,6 +60,11 @@ class Injection(Made):
     nodes: tuple[int, int]
     bytes: tuple[int, int]
     training: "Training | None"
+    heads: list[str]
+    added_inputs: list[str]
+    added_outputs: list[str]
+    # False if some labels get a coherent answer that need not be the most probable one.
+    is_exact: bool
 
     @property
     def needs_training(self) -> bool:
@@ -67,61 +81,76 @@ def inject(
     enforce: bool = False,
     positional: bool = False,
     paper: bool = False,
+    reasons: bool = False,
     replace: bool = False,
     verify: bool = True,
-    seed: int = 0,
-    progress: "Progress | None" = None,
-    **reading: Unpack[Reading],
+    **weighing: Unpack[Weighing],
 ) -> Injection:
     """Graft learned rules onto a model, and guard it with the weighted and guaranteed ones.
 
     With `data`, also fine-tune the learned rules. `enforce` reads each class clause as `always`.
-    `paper` joins only the classes' truths, and only at `at`. `replace` takes earlier rules out
-    first. `verify=False` skips running the result. Nothing is written without `output`.
+    `paper` joins only the classes' truths, and only at `at`. `reasons` adds an output that says
+    which clauses hold. `replace` takes earlier rules out first. `verify=False` skips running the
+    result. Nothing is written without `output`.
     """
-    refuse_unknown(reading, Reading)
-    refuse_overwrite(output, rules, data)
+    options.check(weighing, Weighing)
+    if data is None and (
+        idle := [name for name in ("seen", "recalibrate", "say") if weighing.get(name)]
+    ):
+        raise SkiError(
+            f"--{idle[0]} is for training, and needs --data."
+            + " Without, declare ':- say(S).'" * (idle[0] == "say")
+        )
     opened = open_any(model)
-    choices = with_naming(
-        Choices(at=at, enforce=enforce, positional=positional, paper=paper), reading
+    graph, file = _host_graph(opened, replace), read_rules(rules, weighing)
+    refuse_overwrite(output, data, *file.paths)
+    heads, choices = (
+        read_heads(graph, file.program, asked_in(weighing)),
+        Choices(at, enforce, positional, paper, reasons),
     )
-    patch = Patch(
-        _host(opened, replace),
-        read_rules(rules),
-        choices,
-        host_trained=bool(opened.record and opened.record.host_trained),
+    if data is None:
+        patch, training = (
+            _untrained(host_of(graph, heads, file.program, features_in(weighing)), file, choices),
+            None,
+        )
+    else:
+        patch, training = _trained(graph, heads, file, choices, data, weighing)
+    patch = dataclasses.replace(
+        patch, host_trained=bool(opened.record and opened.record.host_trained)
     )
-    patch.layers.find(at)
-    training = None
-    if data is not None:
-        from onnx_ski.api.finetune import train_new_patch
+    patched, is_exact = build(patch)
+    _warn(patch, file.program)
+    verified = verify_patch(patch, patched, verify)
 
-        patch, training = train_new_patch(patch, data, reading, seed, progress)
-    patched = build(patch)
-    _warn(patch)
-    verified = verify_model(patch, patched, verify)
-    theory, classes = patch.theory, patch.classes
-    site, tensor = patch.layers.find(at) if patch.offered else (None, None)
+    theory, head, classes = patch.theory, heads[0], heads[0].task.classes
+    site, tensor = (
+        patch.host.layers[0].find("output" if heads[1:] else at) if theory.offered else (None, None)
+    )
+    kinds = {rule.clause: rule.kind for rule in theory.rules}
     return Injection(
         patched,
         written(patched, output),
         verified,
-        theory.bindings(),
-        "position" if theory.binding.by_position else "name",
+        dict(theory.binding),
+        "position" if theory.is_positional else "name",
         list(classes.names) if classes.declared or classes.own else None,
-        ", ".join(patch.head.outputs),
-        patch.task,
-        dict(Counter(rule.kind for rule in theory.rules)),
+        ", ".join(head.outputs),
+        head.task.name,
+        dict(Counter(kinds.values())),
         site,
         tensor,
-        len(patch.truths(patch.parameters.calibration)),
-        (len(patch.graph.nodes), len(patched.proto.graph.node)),
-        (patch.graph.model.size(), patched.size()),
+        len(patch.parameters.readouts[0].truths),
+        (len(graph.nodes), len(patched.proto.graph.node)),
+        (graph.model.size(), patched.size()),
         training,
+        [head.name for head in heads],
+        [given.name for given in theory.schema.side_inputs],
+        [added.name for added in patched.proto.graph.output[len(graph.outputs) :]],
+        is_exact,
     )
 
 
-def _host(opened: Opened, replace: bool) -> Graph:
+def _host_graph(opened: Opened, replace: bool) -> Graph:
     record, name = opened.record, opened.model.name
     if record and not record.undo:
         raise ModelError(
@@ -136,24 +165,57 @@ def _host(opened: Opened, replace: bool) -> Graph:
         log.warning(
             "The host's own weights were trained beside the old rules, and stay as trained."
         )
-    return Graph(opened.require_host())
+    opened.require_original()
+    return opened.graph()
 
 
-def _warn(patch: Patch) -> None:
-    theory = patch.theory
-    findings = unused_helpers(theory)
-    if patch.choices.enforce:
-        from onnx_ski.api.check import proved
+def _untrained(host: Host, file: RuleFile, choices: Choices) -> Patch:
+    patch = patch_of(host, file.program, choices, file.context)
+    host.layers[0].find(choices.at)
+    refuse_guessed_binding(patch, file.program)
+    return patch
 
-        findings += [found for found in proved(patch, _PROOF_SECONDS) if found.fault != "repeated"]
+
+def _trained(
+    graph: Graph,
+    heads: tuple[Head, ...],
+    file: RuleFile,
+    choices: Choices,
+    data: Any,
+    weighing: Weighing,
+) -> tuple[Patch, "Training | None"]:
+    from onnx_ski.api.header import named_by_header, refuse_untrained_reading
+    from onnx_ski.api.training import read_rows, summarise, warn_of_rules
+    from onnx_ski.training.kins import finetune_patch
+
+    named = named_by_header(graph, heads, file.program, data, weighing)
+    patch = _untrained(
+        named or host_of(graph, heads, file.program, features_in(weighing)), file, choices
+    )
+    if named:
+        refuse_untrained_reading(patch)
+    rows = read_rows(patch, data, weighing, tests_header=bool(named))
+    build(patch)  # A rule that does not fit should fail before training, not after.
+    warn_of_rules(patch, file.program, rows)
+    if not patch.theory.offered:
+        return patch, None
+    outcomes = finetune_patch(patch, rows, "rules", {**weighing})
+    return outcomes[-1].patch, summarise("rules", outcomes, rows)
+
+
+def _warn(patch: Patch, program: Program) -> None:
+    findings, choices = unused_helpers(program), patch.plan.choices
+    if choices.enforce:
+        from onnx_ski.analysis.proofs import Prover
+
+        prover = Prover(
+            patch.theory, [head.task for head in patch.host.heads], True, _PROOF_SECONDS
+        )
+        findings += [found for found in prover.findings() if found.fault != "repeated"]
     for found in findings:
         log.warning("%s", found)
-    if siblings := patch.siblings():
-        log.warning("The rules do not reach %s, though the same layers feed it.", listing(siblings))
-    if theory.binding.by_position and not patch.choices.positional:
+    if patch.theory.is_positional and not choices.positional:
         log.warning(
             "Nothing names the model's columns, so the heads' arguments are bound by position. %s",
             NAME_THE_FEATURES,
         )
-    if patch.offered and patch.task != "regression" and patch.classes.is_worded:
-        theory.place(patch.classes, theory.rules)

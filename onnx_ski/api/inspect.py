@@ -1,15 +1,17 @@
 """`inspect`: where rules can go in, and what a patched model holds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Unpack
 
-from onnx_ski.api.opening import ModelLike, Naming, open_any, patch_of, refuse_unknown
+from onnx_ski import options
+from onnx_ski.api.opening import ModelLike, asked_in, open_any, subject_of
 from onnx_ski.circuit.schema import TEXT
 from onnx_ski.graph.index import Graph, fixed_batch
 from onnx_ski.host.head import Head
-from onnx_ski.host.heads import find_heads
+from onnx_ski.host.heads import all_heads, choose_head
 from onnx_ski.host.inputs import interface
 from onnx_ski.host.layers import Layers
+from onnx_ski.options import Naming
 from onnx_ski.patch.patch import Patch
 
 
@@ -73,33 +75,40 @@ class Inspection:
     inputs: dict[str, str]
     heads: list[HeadSummary]
     patch: PatchSummary | None
+    # The outputs that cannot take rules, each with the reason.
+    unreadable: dict[str, str]
 
 
 def inspect(model: ModelLike, **naming: Unpack[Naming]) -> Inspection:
     """List a model's inputs, heads and layers, and any rules in it with their weights."""
-    refuse_unknown(naming, Naming)
+    options.check(naming, Naming)
     opened = open_any(model)
-    patch, graph = patch_of(opened, None, naming), Graph(opened.model)
-    is_chosen = opened.record or naming.get("head")
-    heads = [patch.head] if is_chosen else find_heads(patch.graph, naming.get("task"))
+    graph, unreadable = Graph(opened.model), {}
+    patch = subject_of(opened, None, naming).patch if opened.record else None
+    host, asked = patch.host.graph if patch else opened.graph(), asked_in(naming)
+    if patch or asked.output:
+        heads = list(patch.host.heads) if patch else [choose_head(host, asked)]
+    else:
+        found = all_heads(host, asked)
+        heads = [head for head in found.values() if isinstance(head, Head)]
+        unreadable = {
+            stem.outputs[0]: str(why) for stem, why in found.items() if not isinstance(why, Head)
+        }
     batch = fixed_batch(graph) or "N"
     inputs = {
-        given.name: f"{given.dtype.replace(TEXT, 'text')} [{_sizes(batch, *given.shape)}]"
-        for given in interface(graph, "").inputs
+        g.name: f"{g.dtype.replace(TEXT, 'text')} [{_sizes(batch, *g.shape)}]"
+        for g in interface(graph).inputs
     }
-    summary = None
-    if opened.record:
-        summary = _patch(opened.with_parameters(patch))
-        summary = replace(summary, is_trained=summary.is_trained or bool(opened.record.calibration))
-    sites = [_head(patch.graph, head) for head in heads]
+    summaries = [_head(host, head) for head in heads]
     return Inspection(
         opened.model.name,
         graph.opset,
         len(graph.nodes),
         opened.model.size(),
         inputs,
-        sites,
-        summary,
+        summaries,
+        _patch(patch) if patch else None,
+        unreadable,
     )
 
 
@@ -112,54 +121,61 @@ def _head(graph: Graph, head: Head) -> HeadSummary:
     owners = {graph.nodes[layer.node].output[0]: layer.name for layer in layers.hidden}
     for layer in layers.hidden:
         if join := layers.next_join(layer.activation):
-            products = [
-                n
-                for i in sorted(graph.upstream([join.product]))
-                for n in graph.nodes[i].output
-                if n in owners
-            ]
-            joins = "output" if join.role == "output" else owners[products[-1]]
+            product = join.product
+            while join.role == "hidden" and product not in owners:
+                product = next(
+                    name for name in graph.reads[graph.maker[product]] if name in graph.live
+                )
+            joins = owners[product] if join.role == "hidden" else "output"
             sites.append(Site(layer.name, layer.activation, list(layer.aliases), joins))
-    sites.append(Site("output", head.scores, [], "output"))
+    sites.append(Site("output", layers.end, [], "output"))
     return HeadSummary(
         list(head.outputs),
         head.width,
         head.activation,
-        (head.labels and list(head.labels)) or None,
+        list(head.task.classes.own or ()) or None,
         sites,
     )
 
 
 def _patch(patch: Patch) -> PatchSummary:
-    theory, learned, source = patch.theory, patch.learned, patch.program.source
-    weights, numbers = dict[str, list[float]](), []
-    if learned and learned.is_trained:
-        names = [*(truth.name for truth in patch.truths(learned.calibration)), "(bias)"]
-        for name, row in zip(names, learned.weights.get("output", ())):
-            # Two goals can read alike, as when a helper is called with different arguments.
-            unique = name if name not in weights else f"{name} ({len(weights)})"
-            weights[unique] = [round(float(weight), 4) for weight in row]
-        for ((start, end, role), node), (value,) in zip(theory.parameters.items(), learned.numbers):
-            first = theory.circuit.data[theory.circuit.args[node][0]]
-            numbers.append(
-                TrainedNumber(
-                    source.line_of(start),
-                    source.text[start:end],
-                    role,
-                    first,
-                    float(f"{value:.6g}"),
-                )
-            )
+    theory, parameters, source = patch.theory, patch.parameters, patch.theory.source
+    readout, weights = parameters.readouts[0], dict[str, list[float]]()
+    for name, row in zip(
+        [*(truth.name for truth in readout.truths), "(bias)"],
+        readout.weights.get("output", ()) if readout.has_weight else (),
+    ):
+        # Two goals can read alike, as when a helper is called with different arguments.
+        weights[name if name not in weights else f"{name} ({len(weights)})"] = [
+            round(float(weight), 4) for weight in row
+        ]
+    numbers = [
+        TrainedNumber(
+            source.line_of(own.start),
+            source.text[own.start : own.end],
+            own.role,
+            own.written,
+            float(f"{value:.6g}"),
+        )
+        for own, (value,) in zip(
+            theory.numbers, parameters.numbers if parameters.has_weight else ()
+        )
+    ]
     return PatchSummary(
         source.name,
-        patch.layers.find(patch.choices.at)[0] if learned else None,
-        theory.bindings(),
-        list(patch.classes.names),
-        [ClauseSummary(theory.line(rule), rule.kind, theory.text(rule)) for rule in theory.rules],
+        patch.host.layers[0].find(patch.plan.choices.at)[0]
+        if theory.offered and not patch.plan.choices.logic
+        else None,
+        dict(theory.binding),
+        list(patch.host.heads[0].task.classes.names),
+        [
+            ClauseSummary(rule.clause.line, rule.kind, theory.text(rule))
+            for rule in {rule.clause: rule for rule in theory.rules}.values()
+        ],
         theory.is_ordered,
-        bool(learned and learned.is_trained),
+        parameters.is_tried or parameters.has_weight,
         patch.host_trained,
-        round(learned.say, 4) if learned else 1.0,
+        round(readout.say, 4),
         weights,
         numbers,
     )

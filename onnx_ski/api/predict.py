@@ -1,32 +1,32 @@
 """`predict`: a model's answers on data, and the clauses behind them."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Unpack
 
 import numpy as np
 
-from onnx_ski.analysis.attribution import Attributor, Reason, changed_rows
-from onnx_ski.analysis.witness import Witness
-from onnx_ski.api.data import open_data
-from onnx_ski.api.opening import ModelLike, Reading, RulesLike, open_any, patch_of, refuse_unknown
+from onnx_ski import options
+from onnx_ski.analysis.attribution import Attributor, Reason
+from onnx_ski.analysis.observer import Observer
+from onnx_ski.api.opening import ModelLike, RulesLike, Subject, open_any, subject_of
+from onnx_ski.circuit.operations import Array
 from onnx_ski.data.batch import Batch
+from onnx_ski.data.dataset import Dataset
 from onnx_ski.data.sources import Data
 from onnx_ski.errors import ModelError, counted
-from onnx_ski.graph.emitter import Array
-from onnx_ski.host.head import Task
-from onnx_ski.patch.answers import NO_ANSWER, Answers, Predictor, spell
-from onnx_ski.runtime.runner import take
-from onnx_ski.runtime.sessions import Device
+from onnx_ski.options import Device, Names, Reading, names_in
+from onnx_ski.patch.answers import Predictor, places_of
+from onnx_ski.tasks.task import NO_ANSWER, Answers, Task
 
 log = logging.getLogger("onnx_ski")
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`reasons` are the clauses that made the difference, so an unchanged row has none."""
+    """`reasons` are the clauses that made the difference, and the guarantees that hold."""
 
     host: str
     final: str
@@ -35,20 +35,36 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Prediction:
-    task: Task
-    classes: tuple[str, ...]
-    # Each row's number in the file.
+    """One head's answers. Each array has an entry for each row, or for each position of each."""
+
+    _task: Task = field(repr=False)
+    head: str
+    # Each answer's row in the file, and its position there, from 0, if the head has positions.
     rows: Array
+    positions: Array | None
     # A class index (−1 where the scores are NaN), a row of labels, or a row of values.
     decisions: Array
     # A probability for each class or label, or a regression's values.
     values: Array
     explanations: list[Explanation] | None
+    # The columns that `keep` names, as text, and the truth of each exposed helper.
+    kept: dict[str, Array]
+    exposed: dict[str, Array]
+    # The answers of the model's other heads, if its rules are for several.
+    others: dict[str, "Prediction"] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str:
+        return self._task.name
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._task.classes.names
 
     @cached_property
     def labels(self) -> list[str]:
-        """Each row's answer in words."""
-        return [spell(decision, self.task, self.classes) for decision in self.decisions]
+        """Each answer in words."""
+        return list(map(self._task.spell, self.decisions))
 
 
 def predict(
@@ -56,23 +72,51 @@ def predict(
     data: Data,
     *,
     explain: bool = False,
+    keep: Names | None = None,
     device: Device = "cpu",
     rules: RulesLike | None = None,
     **reading: Unpack[Reading],
 ) -> Prediction:
-    """Answer every row. `rules` lends its declarations to a model that holds no rules."""
-    parts = list(
-        predict_batches(model, data, explain=explain, device=device, rules=rules, **reading)
+    """Answer every row. `keep` names columns to carry through, such as an id.
+
+    `rules` lends its declarations to a model that holds no rules.
+    """
+    return _joined(
+        list(
+            predict_batches(
+                model, data, explain=explain, keep=keep, device=device, rules=rules, **reading
+            )
+        )
     )
-    return replace(
-        parts[0],
-        rows=np.concatenate([part.rows for part in parts]),
-        decisions=np.concatenate([part.decisions for part in parts]),
-        values=np.concatenate([part.values for part in parts]),
-        explanations=[row for part in parts for row in part.explanations or ()]
-        if explain
-        else None,
+
+
+def _joined(parts: list[Prediction]) -> Prediction:
+    first, ends = parts[0], np.cumsum([len(part.rows) for part in parts])
+    whole = replace(
+        first,
+        **{
+            n: np.concatenate([getattr(p, n) for p in parts])
+            for n in ("rows", "positions", "decisions")
+            if getattr(first, n) is not None
+        },  # type: ignore[arg-type]
+        **{
+            n: {
+                key: np.concatenate([getattr(p, n)[key] for p in parts])
+                for key in getattr(first, n)
+            }
+            for n in ("kept", "exposed")
+        },  # type: ignore[arg-type]
+        values=np.empty((ends[-1], first.values.shape[1]), first.values.dtype),
+        explanations=None
+        if first.explanations is None
+        else [row for part in parts for row in part.explanations or ()],
+        others={name: _joined([part.others[name] for part in parts]) for name in first.others},
     )
+    # Each part is let go as it is copied, since a wide head's values may be most of the memory.
+    for end in ends[::-1]:
+        values = parts.pop().values
+        whole.values[end - len(values) : end] = values
+    return whole
 
 
 def predict_batches(
@@ -80,41 +124,59 @@ def predict_batches(
     data: Data,
     *,
     explain: bool = False,
+    keep: Names | None = None,
     device: Device = "cpu",
     rules: RulesLike | None = None,
     **reading: Unpack[Reading],
 ) -> Iterator[Prediction]:
     """Do as `predict`, a batch at a time, in memory that does not grow with the data."""
-    refuse_unknown(reading, Reading)
-    opened = open_any(model)
-    patch = patch_of(opened, rules, reading)
-    predictor, explainer = Predictor(patch, opened.model, device), None
-    if explain:
-        if not (opened.record and opened.record.undo):
-            raise ModelError(f"{opened.model.name} has no injected rules to explain.")
-        if opened.record.host_trained:
-            log.warning(
-                "The host's own weights were trained, so its answers are not the original's."
-            )
-        explainer = (
-            Predictor(patch, opened.require_host(), device),
-            Attributor(Witness(patch, device)),
-        )
+    options.check(reading, Reading)
+    subject = subject_of(open_any(model), rules, reading)
+    host, theory = subject.host, subject.patch.theory if subject.patch else None
+    exposed = [
+        output.name
+        for output in subject.opened.model.proto.graph.output
+        if theory and output.name in theory.exposed
+    ]
+    predictor, explainer = (
+        Predictor(host, subject.opened.model, device, also=exposed),
+        _Explainer(subject, device) if explain else None,
+    )
     unanswered = 0
-    for whole in open_data(patch, data, reading, "ignored").batches():
-        for part in explainer[1].witness.portions(len(whole.rows)) if explainer else [slice(None)]:
-            batch = whole.part(part)
-            answers = predictor.answer(batch.feeds)
-            if answers.decisions.ndim == 1:
-                unanswered += int((answers.decisions == NO_ANSWER).sum())
-            explanations = _explained(*explainer, batch, answers) if explainer else None
-            yield Prediction(
-                answers.task,
-                patch.classes.names,
-                batch.rows,
-                answers.decisions,
-                answers.values,
-                explanations,
+    for whole in Dataset(host, theory, data, reading, "ignored", names_in(keep) or ()).batches():
+        for batch in map(
+            whole.part,
+            predictor.portions(whole.feeds, len(theory.rules) if theory and explain else 0),
+        ):
+            tensors = predictor.runner.run(batch.feeds)
+            answers = predictor.read(tensors, batch.feeds)
+            explanations = explainer.explain(batch, answers) if explainer else [None] * len(answers)
+            found = []
+            for head, own, explained in zip(host.heads, answers, explanations):
+                examples, positions = places_of(own)
+                unanswered += int((own.decisions == NO_ANSWER).sum()) if head.task.gives_one else 0
+                truths = {
+                    n: tensors[n][(examples, positions)[: tensors[n].ndim]]
+                    for n in exposed
+                    if tensors[n].ndim == 1 or positions is not None
+                }
+                kept = {name: column[examples] for name, column in batch.kept.items()}
+                found.append(
+                    Prediction(
+                        head.task,
+                        head.name,
+                        batch.rows[examples],
+                        positions,
+                        own.decisions,
+                        own.values,
+                        explained,
+                        kept,
+                        truths,
+                    )
+                )
+            first = found.pop(subject.head)
+            yield replace(
+                first, others={} if reading.get("head") else {other.head: other for other in found}
             )
     if unanswered:
         log.warning(
@@ -122,21 +184,39 @@ def predict_batches(
         )
 
 
-def _explained(
-    host: Predictor, attributor: Attributor, batch: Batch, answers: Answers
-) -> list[Explanation]:
-    before, after = host.answer(batch.feeds).decisions, answers.decisions
-    rows, reasons = np.flatnonzero(changed_rows(before, after)), {}
-    if len(rows):
-        blamed, holds = attributor.blame(take(batch.feeds, rows), before[rows], after[rows])
-        reasons = {
-            row: attributor.reasons(blamed[:, k], holds[:, k], batch, row)
-            for k, row in enumerate(rows.tolist())
-        }
-    names = attributor.witness.patch.classes.names
-    return [
-        Explanation(
-            spell(old, answers.task, names), spell(new, answers.task, names), reasons.get(row, [])
+class _Explainer:
+    def __init__(self, subject: Subject, device: Device) -> None:
+        opened, patch = subject.opened, subject.patch
+        if not (patch and opened.record and opened.record.undo):
+            raise ModelError(f"{opened.model.name} has no injected rules to explain.")
+        if patch.host_trained:
+            log.warning(
+                "The host's own weights were trained, so its answers are not the original's."
+            )
+        self.host, self.observer = (
+            Predictor(patch.host, opened.require_original(), device),
+            Observer(patch.as_trained(), device),
         )
-        for row, (old, new) in enumerate(zip(before, after))
-    ]
+        self.attributors = [
+            Attributor(self.observer, head) for head in range(len(patch.host.heads))
+        ]
+
+    def explain(self, batch: Batch, answers: Sequence[Answers]) -> list[list[Explanation]]:
+        olds, found = self.host.answer(batch.feeds), []
+        seen = [self.observer.see(batch.feeds, own) for own in (olds, answers)]
+        for attributor, old, new, before, after in zip(self.attributors, olds, answers, *seen):
+            blamed = attributor.blame(batch.feeds, old, new, before, after) | attributor.upheld(
+                after
+            )
+            examples, holds, spell = places_of(new)[0], after.firings.holds, attributor.task.spell
+            reasons = {
+                at: attributor.reasons(blamed[:, at], holds[:, at], batch, examples[at])
+                for at in np.flatnonzero(blamed.any(axis=0)).tolist()
+            }
+            found.append(
+                [
+                    Explanation(spell(a), spell(b), reasons.get(at, []))
+                    for at, (a, b) in enumerate(zip(old.decisions, new.decisions))
+                ]
+            )
+        return found

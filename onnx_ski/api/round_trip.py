@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from onnx_ski.analysis.verification import verify
+from onnx_ski.analysis.verification import verify, verify_alone
 from onnx_ski.api.opening import ModelLike, open_any
 from onnx_ski.api.results import Made, written
 from onnx_ski.files import PathLike
-from onnx_ski.graph.index import Graph
-from onnx_ski.patch.patch import Patch
+from onnx_ski.patch.opening import open_model
 from onnx_ski.training.round_trip import as_module, with_module_weights
 
 if TYPE_CHECKING:
@@ -26,5 +25,6 @@ def to_torch(model: ModelLike) -> "torch.nn.Module":
 def from_torch(module: "torch.nn.Module", model: ModelLike, output: PathLike | None = None) -> Made:
     """Write a module's parameters back into the model that `to_torch` made it from."""
     updated = with_module_weights(open_any(model), module)
-    verified = verify(Patch(Graph(updated)), updated, run=True)
+    patch = open_model(updated).patch()
+    verified = verify(patch, updated, run=True) if patch else verify_alone(updated, run=True)
     return Made(updated, written(updated, output), verified)

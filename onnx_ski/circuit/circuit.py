@@ -1,56 +1,24 @@
-"""One shared DAG of typed operations, in which an equal term is stored once.
+"""One DAG of typed operations, which no later stage can change.
 
 A node is an index, and its operands have smaller indices, so index order is evaluation order.
-Only rewrites that hold in both readings are made here.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-Node = int
-
-COMPARISONS = frozenset({"less", "at_most", "equal", "differ"})
-TRUTHS = COMPARISONS | {"true", "false", "and", "or", "not", "holds", "is_nan", "weigh", "level"}
-
-# Every arithmetic operator, with its value on constants.
-ARITHMETIC: dict[str, Any] = {
-    "sum": lambda *terms: np.add.accumulate(terms)[-1],
-    "neg": np.negative,
-    "mul": np.multiply,
-    "div": np.divide,
-    "abs": np.abs,
-    "least": lambda *terms: np.min(terms),
-    "greatest": lambda *terms: np.max(terms),
-}
+from onnx_ski.circuit.operations import HEAD_AXIS, OPERATIONS, Array, Kind, Node, Stage, Type
+from onnx_ski.circuit.schema import TEXT
 
 
 class Dag:
-    """Nodes as parallel lists: an operator, its operands, and data such as a constant's value."""
+    """Nodes as parallel sequences: an operation, its operands, and data such as a constant."""
 
-    def __init__(self) -> None:
-        self.ops: list[str] = []
-        self.args: list[tuple[Node, ...]] = []
-        self.data: list[Any] = []
-        # The predicate that each node was made for, which names it in a model viewer.
-        self.owners: list[str] = []
-        self.owner = ""
-        self._known: dict[tuple[str, tuple[Node, ...], Any], Node] = {}
-
-    def node(self, op: str, args: tuple[Node, ...] = (), data: Any = None) -> Node:
-        node = self._known.setdefault((op, args, data), len(self.ops))
-        if node == len(self.ops):
-            self.ops.append(op)
-            self.args.append(args)
-            self.data.append(data)
-            self.owners.append(self.owner)
-        return node
-
-    def constant(self, value: float) -> Node:
-        # All NaNs are one key, and -0.0 must not stand in for 0.0, to which it hashes.
-        return self.node("constant", (), math.nan if value != value else value + 0)
+    ops: Sequence[str]
+    args: Sequence[tuple[Node, ...]]
+    data: Sequence[Any]
+    # The predicate that each node was made for, which names it in a model viewer.
+    owners: Sequence[str]
 
     def value(self, node: Node) -> float | None:
         """Give a constant's value, and None for any other node."""
@@ -58,109 +26,78 @@ class Dag:
 
     def reachable(self, roots: Iterable[Node]) -> list[Node]:
         """List the roots and all that they read, in evaluation order."""
-        seen = set(roots)
-        stack = list(seen)
-        while stack:
-            for operand in self.args[stack.pop()]:
-                if operand not in seen:
-                    seen.add(operand)
-                    stack.append(operand)
+        args, seen = self.args, set(roots)
+        frontier = seen
+        while frontier:
+            frontier = {operand for node in frontier for operand in args[node]} - seen
+            seen |= frontier
         return sorted(seen)
 
+    def leaves(self, op: str, *roots: Node) -> list[Any]:
+        """List the data of the nodes of one operation that these roots read."""
+        return [self.data[node] for node in self.reachable(roots) if self.ops[node] == op]
 
+
+TRUE, FALSE = 0, 1
+
+
+@dataclass(frozen=True, eq=False)
 class Circuit(Dag):
-    """The rules' logic, before a reading gives it numbers.
+    ops: tuple[str, ...]
+    args: tuple[tuple[Node, ...], ...]
+    data: tuple[Any, ...]
+    owners: tuple[str, ...]
+    types: tuple[Type, ...]
+    # The arrays that `find` and `entry` name.
+    tables: Mapping[str, Array]
+    # The type of all crisp arithmetic, so that guards and reports round alike.
+    precision: str
 
-    Numbers: `constant`, `column`, `unscaled`, `parameter`, `count` (a truth as a number),
-    `select`, `highest` and the ARITHMETIC.
-    Truths: the TRUTHS, where `holds` is a bare number as a goal,
-    `weigh` is a goal with a trainable weight, and `level` squeezes a number into [0, 1].
-    """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.true = self.node("true")
-        self.false = self.node("false")
-        # Truths with the same entry here never hold together, as a category's values do not.
-        self.rivals: dict[Node, str] = {}
-        # How many nodes the rules themselves made. Guards and analyses add more.
-        self.written = 0
+class Malformed(Exception):
+    """A circuit breaks its own rules: a fault of the compiler, or of a damaged record."""
 
-    def is_truth(self, node: Node) -> bool:
-        return self.ops[node] in TRUTHS
 
-    def all_of(self, truths: Iterable[Node]) -> Node:
-        return self._connect("and", truths, self.true, self.false)
+def verified_types(dag: Dag, tables: Mapping[str, Array], known: Sequence[Type]) -> list[Type]:
+    """Check each node after the `known` ones against its operation, and work out its type."""
+    types = list[Type]()
+    results: dict[tuple[Any, ...], Type] = {}
+    start = len(known)
+    for op, args, data in zip(dag.ops[start:], dag.args[start:], dag.data[start:]):
+        if args and not 0 <= min(args) <= max(args) < start + len(types):
+            raise Malformed(f"'{op}' reads a node that does not come before it")
+        operands = [known[arg] if arg < start else types[arg - start] for arg in args]
+        detail = data if op in ("column", "entry") else None
+        key = (op, detail, *map(id, operands))
+        if key not in results:
+            results[key] = _type(op, operands, data, tables)
+        types.append(results[key])
+    return types
 
-    def any_of(self, truths: Iterable[Node]) -> Node:
-        return self._connect("or", truths, self.false, self.true)
 
-    def _connect(self, op: str, truths: Iterable[Node], neutral: Node, decisive: Node) -> Node:
-        operands = set(truths)
-        operands.discard(neutral)
-        if decisive in operands:
-            return decisive
-        if len(operands) < 2:
-            return operands.pop() if operands else neutral
-        return self.node(op, tuple(sorted(operands)))
+_SHARED: dict[Type, Type] = {}
 
-    def negate(self, truth: Node) -> Node:
-        if truth in (self.true, self.false):
-            return self.false if truth == self.true else self.true
-        return self.args[truth][0] if self.ops[truth] == "not" else self.node("not", (truth,))
 
-    def compare(self, op: str, left: Node, right: Node, scale: float | None = None) -> Node:
-        """Compare two numbers. `scale` fixes the fuzzy width, which is otherwise calibrated."""
-        if op in ("equal", "differ") and left > right:
-            left, right = right, left
-        return self.node(op, (left, right), scale)
-
-    def calculate(self, op: str, *operands: Node) -> Node:
-        if len(operands) == 1 and op in ("sum", "least", "greatest"):
-            return operands[0]
-        if all(self.ops[operand] == "constant" for operand in operands):
-            with np.errstate(all="ignore"):
-                values = [np.float64(self.data[operand]) for operand in operands]
-                return self.constant(float(ARITHMETIC[op](*values)))
-        return self.node(op, operands)
-
-    def highest(self, ranks: Iterable[Node]) -> Node:
-        """The greatest of numbers that are never negative or NaN, which lowers as `or` does."""
-        operands = tuple(sorted(set(ranks) - {self.constant(0)})) or (self.constant(0),)
-        return operands[0] if len(operands) == 1 else self.node("highest", operands)
-
-    def as_number(self, node: Node) -> Node:
-        if node in (self.true, self.false):
-            return self.constant(int(node == self.true))
-        return self.node("count", (node,)) if self.is_truth(node) else node
-
-    def as_truth(self, node: Node) -> Node:
-        if self.ops[node] == "count":
-            return self.args[node][0]
-        return node if self.is_truth(node) else self.node("holds", (node,))
-
-    def first(self, cases: Sequence[tuple[Node, Node]]) -> Node:
-        """Select the number of the first case whose truth holds crisply, or else the last's."""
-        if len(cases) == 1:
-            return cases[0][1]
-        early, late = cases[: len(cases) // 2], cases[len(cases) // 2 :]
-        condition = self.any_of([truth for truth, _ in early])
-        then, otherwise = self.first(early), self.first(late)
-        if condition == self.false or then == otherwise:
-            return otherwise
-        return then if condition == self.true else self.node("select", (condition, then, otherwise))
-
-    def either(self, truth: Node, then: float, otherwise: float) -> Node:
-        return self.first([(truth, self.constant(then)), (self.true, self.constant(otherwise))])
-
-    def any_before(self, truths: Sequence[Node], block: int = 12) -> list[Node]:
-        """For each truth, whether an earlier one holds, in linear size and logarithmic depth."""
-        blocks = [truths[start : start + block] for start in range(0, len(truths), block)]
-        carried = [self.false]
-        if len(blocks) > 1:
-            carried = self.any_before([self.any_of(part) for part in blocks])
-        return [
-            self.any_of([carry, *part[:position]])
-            for carry, part in zip(carried, blocks)
-            for position in range(len(part))
-        ]
+def _type(op: str, operands: list[Type], data: Any, tables: Mapping[str, Array]) -> Type:
+    operation = OPERATIONS[op]
+    takes = operation.takes
+    if takes[1:] == (...,):
+        takes = takes[:1] * max(1, len(operands))
+    if len(takes) != len(operands) or any(t.kind not in kinds for t, kinds in zip(operands, takes)):
+        raise Malformed(f"'{op}' cannot take {[operand.kind for operand in operands]}")
+    axes = frozenset[str]().union(*[operand.axes for operand in operands])
+    may_be_missing = operation.stage == Stage.SCORES or any(t.may_be_missing for t in operands)
+    kind: Kind | None = operation.gives
+    if op == "column":
+        kind = "text" if data.dtype == TEXT else "number"
+        axes = frozenset([data.tensor] if data.along else [])
+        may_be_missing = data.dtype == TEXT or "float" in data.dtype
+    elif op == "entry":
+        kinds: dict[str, Kind] = {"b": "truth", "i": "index", "f": "number"}
+        kind = kinds[tables[data].dtype.kind]
+    elif op in ("present", "somewhere"):
+        axes = frozenset([HEAD_AXIS] if op == "present" else [])
+    stage = max([operation.stage, *[operand.stage for operand in operands]])
+    found = Type(kind or "number", axes, may_be_missing, stage)
+    # Equal types are one object, so that the loop above can tell them by identity.
+    return _SHARED.setdefault(found, found)

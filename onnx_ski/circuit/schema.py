@@ -3,21 +3,27 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple
 
 TEXT = "object"  # numpy's name for the type of a string tensor
+FLOATS = ("float16", "float32", "float64")
 
 
 class Column(NamedTuple):
-    """One value of each row of a tensor, counted as if the row were flat."""
+    """One value of each row of a tensor, counted as if the row were flat.
+
+    `along` makes it one value at each position instead. It says which axis `position` counts on:
+    the first after the batch, the last, or none because the tensor is "whole".
+    """
 
     tensor: str
     position: int
     dtype: str
+    along: Literal["", "whole", "first", "last"] = ""
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,8 @@ class Input:
 class Feature:
     """One quantity, as the rules and the data files see it.
 
-    Data fill `columns` and rules read `reads`. They differ for text, which is read from the
-    host's own encoder, and for a feature that is read from a hidden tensor and so has no data.
+    Data fill `columns` and rules read `reads`. They differ for a feature that is read from a
+    hidden tensor and so has no data, and for text, where `reads` is the host's own encoding.
     """
 
     name: str | None = None
@@ -53,6 +59,15 @@ class Feature:
     drops_first: bool = False
     scaler: tuple[float, float] | None = None
     run: str | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.columns) and self.columns[0].dtype == TEXT
+
+    @property
+    def sources(self) -> frozenset[Column]:
+        """Every column through which a rule may read this feature."""
+        return frozenset((*self.reads, *self.columns))
 
     @property
     def width(self) -> int:
@@ -97,6 +112,17 @@ class Schema:
     features: tuple[Feature, ...]
     side_inputs: tuple[Input, ...] = ()
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Which positions are not padding.
+    mask: Column | None = None
+
+    @property
+    def fed(self) -> tuple[Input, ...]:
+        return (*self.inputs, *self.side_inputs)
+
+    def renamed(self, names: Sequence[str | None]) -> "Schema":
+        """Give names to the host's own features, in order."""
+        named = [replace(f, name=name) for f, name in zip(self.own_features, names, strict=True)]
+        return replace(self, features=(*named, *self.features[len(named) :]))
 
     @cached_property
     def names(self) -> Names:

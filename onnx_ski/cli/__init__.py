@@ -16,10 +16,13 @@ from onnx_ski.cli import (
     eject,
     evaluate,
     examples,
+    extract,
     finetune,
     inject,
     inspect,
     predict,
+    rules,
+    suggest,
 )
 from onnx_ski.cli.printing import tell
 from onnx_ski.errors import SkiError
@@ -39,6 +42,9 @@ for command in (
     check,
     predict,
     evaluate,
+    suggest,
+    extract,
+    rules,
     eject,
     examples,
 ):

@@ -1,13 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 import onnx_ski
 from onnx_ski.cli import options, printing
 from onnx_ski.errors import counted
+from onnx_ski.options import Reading
 
 
+@options.shared(Reading)
 def run(
     rules: options.Rules,
     data: Annotated[
@@ -18,18 +20,11 @@ def run(
     ] = None,
     enforce: options.Enforce = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 if anything is found.")] = False,
-    features: options.Features = None,
-    classes: options.Classes = None,
-    head: options.Head = None,
-    task: options.Task = None,
-    target: options.Target = None,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Find dead, shadowed and repeated clauses, and guarantees that conflict."""
-    result = onnx_ski.check(**options.keywords(locals(), "strict"))
+    result = onnx_ski.check(rules, data, model=model, enforce=enforce, **reading)
     if json:
         printing.print_json(result)
     else:

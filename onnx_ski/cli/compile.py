@@ -1,27 +1,29 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
 import onnx_ski
-from onnx_ski.cli import options, printing
+from onnx_ski.cli import options, outputs, printing
 from onnx_ski.errors import listing
+from onnx_ski.options import Logic, Naming
 
 
+@options.shared(Naming)
 def run(
     rules: options.Rules,
     output: options.Output = None,
-    logic: Annotated[
-        Literal["fuzzy", "crisp", "kbann"], Option(help="How to read the rules.")
-    ] = "fuzzy",
+    logic: Annotated[Logic, Option(help="How to read the rules.")] = "fuzzy",
     omega: Annotated[float | None, Option(help="KBANN's link weight.")] = None,
-    features: options.Features = None,
-    classes: options.Classes = None,
-    task: options.Task = None,
     json: options.Json = False,
+    **naming: Any,
 ) -> None:
     """Write the rules alone as a model."""
-    output = output or rules.parent / f"{rules.stem}.{logic}.onnx"
-    result = onnx_ski.compile(**options.keywords(locals()))
+    result = outputs.made(
+        lambda path: onnx_ski.compile(rules, path, logic=logic, omega=omega, **naming),
+        output,
+        outputs.beside(rules, logic),
+        rules,
+    )
     if json:
         return printing.print_json(result)
     return printing.print_facts(
@@ -31,7 +33,9 @@ def run(
             "Nodes": f"{result.nodes:,}",
             "Size": printing.size(result.bytes),
             "Verified": "\n".join(result.verified),
-            "Wrote": output,
-            "Next": printing.command("finetune" if logic == "kbann" else "predict", output, "DATA"),
+            "Wrote": result.output,
+            "Next": printing.command(
+                "finetune" if logic == "kbann" else "predict", result.output, "DATA"
+            ),
         }
     )

@@ -1,10 +1,12 @@
 import onnx_ski
-from onnx_ski.cli import options, printing
+from onnx_ski.cli import options, outputs, printing
 
 
 def run(model: options.Model, output: options.Output = None, json: options.Json = False) -> None:
     """Take the rules out of a model."""
-    result = onnx_ski.eject(model, output or options.beside(model, "ejected"))
+    result = outputs.made(
+        lambda path: onnx_ski.eject(model, path), output, outputs.beside(model, "ejected"), model
+    )
     if json:
         return printing.print_json(result)
     exact = "the original graph and weights, exactly"

@@ -1,19 +1,24 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 import onnx_ski
 from onnx_ski.cli import options, printing
-from onnx_ski.errors import counted
+from onnx_ski.errors import counted, listing, one_line
+from onnx_ski.options import Reading
 
 if TYPE_CHECKING:
-    from onnx_ski.analysis.evaluation import Comparison, Evaluation
-    from onnx_ski.analysis.metrics import Metrics
+    from onnx_ski.analysis.comparison import Comparison
+    from onnx_ski.analysis.evaluation import Evaluation
+    from onnx_ski.analysis.groups import Groups
+    from onnx_ski.tasks.metrics import Metrics
 
 _EXAMPLES = 10
 
 
+@options.shared(Reading, "device")
 def run(
     model: options.Model,
     data: options.Data,
@@ -22,20 +27,25 @@ def run(
     max_regressions: Annotated[
         int | None, Option(help="Exit 1 if more rows than this are broken.")
     ] = None,
-    device: options.Device = "cpu",
+    by: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Give each group's rates, and the gaps between groups."),
+    ] = None,
     rules: options.BorrowedRules = None,
-    features: options.Features = None,
-    classes: options.Classes = None,
-    head: options.Head = None,
-    task: options.Task = None,
-    target: options.Target = None,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Measure a model, and what its patch fixed and broke."""
-    result = onnx_ski.evaluate(**options.keywords(locals()))
+    result = onnx_ski.evaluate(
+        model,
+        data,
+        against=against,
+        report=report,
+        max_regressions=max_regressions,
+        by=by,
+        rules=rules,
+        **reading,
+    )
     if json:
         printing.print_json(result)
     else:
@@ -44,11 +54,17 @@ def run(
 
 
 def _show(result: "Evaluation", report: Path | None) -> None:
-    from onnx_ski.analysis.report import verdict
+    from onnx_ski.analysis.report import summary
 
-    said, comparison, metrics = verdict(result), result.comparison, result.metrics
+    said, comparison, metrics = summary(result), result.comparison, result.metrics
     both = [m for m in (comparison and comparison.metrics, metrics) if m]
-    figures = {"Macro-F1": "macro_f1", "Mean absolute error": "mean_absolute_error", "R²": "r2"}
+    figures = {
+        "Macro-F1": "macro_f1",
+        "AUC": "auc",
+        "Calibration error": "calibration_error",
+        "Mean absolute error": "mean_absolute_error",
+        "R²": "r2",
+    }
     printing.print_facts(
         {
             "Verdict": f"{said.title}. {said.detail}",
@@ -58,6 +74,7 @@ def _show(result: "Evaluation", report: Path | None) -> None:
                 )
                 for title, name in figures.items()
             },
+            **{name: own.headline() for name, own in result.heads.items()},
             "Conflicts": result.conflicts
             and f"one guarantee overrode another on {counted(result.conflicts, 'row')}",
             **(_costs(comparison) if comparison else {}),
@@ -66,6 +83,19 @@ def _show(result: "Evaluation", report: Path | None) -> None:
     )
     if metrics and metrics.classes:
         _show_classes(metrics)
+    if result.groups:
+        _show_groups(result.groups, result.groups_before)
+    if comparison and comparison.revisions:
+        revised = [
+            [r.change, r.line, one_line(r.text, 70), r.changed, r.fixed, r.broken]
+            for r in comparison.revisions
+        ]
+        printing.print_table(
+            "Clauses that differ",
+            ["change", "line", "clause", "changed", "fixed", "broken"],
+            revised,
+            words=(0, 2),
+        )
     if result.clauses:
         changes = [] if not comparison else ["fixed", "broken"] if metrics else ["changed"]
         printing.print_clauses(
@@ -74,11 +104,11 @@ def _show(result: "Evaluation", report: Path | None) -> None:
     if comparison and comparison.examples:
         rows = [
             [
-                e.row,
+                e.row if e.position is None else f"{e.row:,} at {e.position}",
                 e.label,
                 e.before,
                 e.after,
-                "\n".join(printing.one_line(str(r), 120) for r in e.reasons[:3]),
+                "\n".join(one_line(str(r), 120) for r in e.reasons[:3]),
             ]
             for e in comparison.examples[:_EXAMPLES]
         ]
@@ -111,3 +141,38 @@ def _show_classes(metrics: "Metrics") -> None:
     if metrics.confusion:
         names = [figures.name for figures in metrics.classes]
         printing.print_confusion("Answers", names, names, metrics.confusion)
+
+
+def _show_groups(groups: "Groups", before: "Groups | None") -> None:
+    def rates(values: "Sequence[float | None] | None") -> str | None:
+        return (
+            listing(("–" if value is None else f"{value:.4g}" for value in values), 4)
+            if values
+            else None
+        )
+
+    columns = {
+        f"rate of {listing(groups.classes, 4)}": [rates(g.rate) for g in groups.groups],
+        "accuracy": [None if g.accuracy is None else f"{g.accuracy:.4g}" for g in groups.groups],
+        "true positives": [rates(g.true_positive_rate) for g in groups.groups],
+        "false positives": [rates(g.false_positive_rate) for g in groups.groups],
+        "mean absolute error": [
+            None if g.mean_absolute_error is None else f"{g.mean_absolute_error:.4g}"
+            for g in groups.groups
+        ],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    rows = [
+        [g.name or "(empty)", g.rows, *cells] for g, *cells in zip(groups.groups, *columns.values())
+    ]
+    printing.print_table("Groups", [groups.column, "rows", *columns], rows)
+    gaps = {"Parity gap": "parity_gap", "Equal-odds gap": "equal_odds_gap"}
+    both = [own for own in (before, groups) if own]
+    printing.print_facts(
+        {
+            title: " → ".join(
+                f"{getattr(own, name):.4g}" for own in both if getattr(own, name) is not None
+            )
+            for title, name in gaps.items()
+        }
+    )

@@ -1,50 +1,39 @@
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import onnx_ski
-from onnx_ski.cli import options, printing
+from onnx_ski.cli import options, outputs, printing
+from onnx_ski.options import Scope, Tuning
 
 if TYPE_CHECKING:
     from onnx_ski.api.finetune import Trained
 
 
+@options.shared(Tuning)
 def run(
     model: options.Model,
     data: options.Data,
     output: options.Output = None,
     train: Annotated[
-        Literal["rules", "head", "all"] | None,
-        Option(help="The new weights (the default), all after --at, or every weight."),
+        Scope | None, Option(help="The new weights (the default), all after --at, or every weight.")
     ] = None,
-    say: Annotated[
-        float | None, Option(help="Fix the factor on the host's scores, from 0.01 to 1.")
-    ] = None,
-    engine: options.Engine = "auto",
-    epochs: options.Epochs = None,
-    seed: options.Seed = 0,
-    learning_rate: options.LearningRate = None,
-    batch_size: options.BatchSize = None,
-    dropout: options.Dropout = None,
-    class_weights: options.ClassWeights = None,
-    device: options.Device = "cpu",
     rules: options.BorrowedRules = None,
-    features: options.Features = None,
-    classes: options.Classes = None,
-    head: options.Head = None,
-    task: options.Task = None,
-    target: options.Target = None,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
     verify: options.Verify = True,
     json: options.Json = False,
+    **tuning: Any,
 ) -> None:
     """Train a patched model on data."""
-    output = output or options.beside(model, "tuned")
-    keywords = options.keywords(locals())
+    given = {"train": train, "rules": rules, "verify": verify, **tuning}
     with printing.progress_bar() as progress:
-        result = onnx_ski.finetune(**keywords, progress=progress)
+        result = outputs.made(
+            lambda path: onnx_ski.finetune(model, data, path, progress=progress, **given),
+            output,
+            outputs.beside(model, "tuned"),
+            model,
+            data,
+            rules,
+        )
     show(result, json, "--against", model)
 
 

@@ -1,13 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import onnx_ski
-from onnx_ski.cli import options, printing
+from onnx_ski.cli import options, outputs, printing
 from onnx_ski.errors import listing
+from onnx_ski.options import Weighing
 
 
+@options.shared(Weighing)
 def run(
     model: options.Model,
     rules: options.Rules,
@@ -21,10 +23,9 @@ def run(
     output: options.Output = None,
     data: Annotated[Path | None, Option(help="Fine-tune the learned rules on these rows.")] = None,
     enforce: options.Enforce = False,
-    features: options.Features = None,
-    classes: options.Classes = None,
-    head: options.Head = None,
-    task: options.Task = None,
+    reasons: Annotated[
+        bool, Option("--reasons", help="Add an output that says which clauses hold.")
+    ] = False,
     positional: options.Positional = False,
     paper: Annotated[
         bool, Option("--paper", help="KINS as published: class truths only, joined at --at only.")
@@ -32,37 +33,56 @@ def run(
     replace: Annotated[
         bool, Option("--replace", help="Take out the rules that the model already holds.")
     ] = False,
-    seed: options.Seed = 0,
-    target: options.Target = None,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
     verify: options.Verify = True,
     json: options.Json = False,
+    **weighing: Any,
 ) -> None:
     """Put rules into a model."""
-    output = output or options.beside(model, "ski")
-    keywords = options.keywords(locals())
+    given = {
+        "at": at,
+        "data": data,
+        "enforce": enforce,
+        "reasons": reasons,
+        "positional": positional,
+        "paper": paper,
+        "replace": replace,
+        "verify": verify,
+        **weighing,
+    }
     with printing.progress_bar(bool(data)) as progress:
-        result = onnx_ski.inject(**keywords, progress=progress)
+        result = outputs.made(
+            lambda path: onnx_ski.inject(model, rules, path, progress=progress, **given),
+            output,
+            outputs.beside(model, "ski"),
+            model,
+            rules,
+            data,
+        )
     if json:
         return printing.print_json(result)
+
     site = f"{result.at} ({result.tensor}), as {result.truths} truths"
-    review = printing.command("evaluate", output, "DATA", "--against", model)
+    review = printing.command("evaluate", result.output, "DATA", "--against", model)
+    head = f"{result.head} ({result.task})" + (
+        f": {listing(result.classes)}" if result.classes else ""
+    )
     return printing.print_facts(
         {
             "Rules": listing(f"{count:,} {kind}" for kind, count in result.rules.items()),
             f"Bound by {result.bound_by}": printing.bound(result.binding) or "no feature",
-            "Head": f"{result.head} ({result.task})"
-            + (f": {listing(result.classes)}" if result.classes else ""),
+            **({"Heads": listing(result.heads)} if result.heads[1:] else {"Head": head}),
             "Went in at": site if result.truths else "the scores",
+            "New inputs": listing(result.added_inputs),
+            "New outputs": listing(result.added_outputs),
+            "Decoding": not result.is_exact
+            and "coherent, but not always the most probable answer: some labels have several parents",
             "Nodes": "{:,} → {:,}".format(*result.nodes),
             "Size": " → ".join(map(printing.size, result.bytes)),
             **(printing.training_facts(result.training) if result.training else {}),
             "Verified": "\n".join(result.verified),
-            "Wrote": output,
+            "Wrote": result.output,
             "Note": result.needs_training and "learned rules change nothing until they are trained",
-            "Next": printing.command("finetune", output, "DATA")
+            "Next": printing.command("finetune", result.output, "DATA")
             if result.needs_training
             else review,
         }

@@ -1,21 +1,18 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ski
 from onnx_ski.cli import options, printing
-from onnx_ski.errors import counted, listing
+from onnx_ski.errors import counted, listing, one_line
+from onnx_ski.options import Naming
 
 if TYPE_CHECKING:
     from onnx_ski.api.inspect import PatchSummary
 
 
-def run(
-    model: options.Model,
-    head: options.Head = None,
-    task: options.Task = None,
-    json: options.Json = False,
-) -> None:
+@options.shared(Naming)
+def run(model: options.Model, json: options.Json = False, **naming: Any) -> None:
     """Show where rules can go in, and what a patched model holds."""
-    result = onnx_ski.inspect(**options.keywords(locals()))
+    result = onnx_ski.inspect(model, **naming)
     if json:
         return printing.print_json(result)
     heads = [
@@ -28,7 +25,8 @@ def run(
             "Model": f"{result.model}: opset {result.opset}, {counted(result.nodes, 'node')}, "
             + printing.size(result.bytes),
             "Inputs": "\n".join(f"{name}: {layout}" for name, layout in result.inputs.items()),
-            "Heads": "\n".join(heads) or "none that gives one row of scores for each example",
+            "Heads": "\n".join(heads) or "none",
+            "Cannot take rules": "\n".join(result.unreadable.values()),
         }
     )
     for found in result.heads:
@@ -55,9 +53,7 @@ def _show_patch(patch: "PatchSummary") -> None:
             "Host's weights": "trained" if patch.host_trained else "as they were",
         }
     )
-    clauses = [
-        [clause.line, clause.kind, printing.one_line(clause.text, 150)] for clause in patch.clauses
-    ]
+    clauses = [[clause.line, clause.kind, one_line(clause.text, 150)] for clause in patch.clauses]
     printing.print_table("Clauses", ["line", "kind", "clause"], clauses, words=(1, 2))
     if patch.weights:
         width = len(next(iter(patch.weights.values())))
@@ -69,7 +65,7 @@ def _show_patch(patch: "PatchSummary") -> None:
         printing.print_table("What each truth adds to each score", ["truth", *names], rows)
     if patch.numbers:
         numbers = [
-            [n.line, printing.one_line(n.text), n.role, f"{n.written:g}", f"{n.learned:g}"]
+            [n.line, one_line(n.text, 70), n.role, f"{n.written:g}", f"{n.learned:g}"]
             for n in patch.numbers
         ]
         printing.print_table(

@@ -1,18 +1,24 @@
 """The arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Argument, Option
 
 from onnx_ski.errors import SkiError
+from onnx_ski.options import About, Descent, choices_of, declared
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX model.")]
 Rules = Annotated[Path, Argument(metavar="RULES", help="A rule file.")]
 Data = Annotated[Path, Argument(metavar="DATA", help="A CSV, TSV, Parquet, .npy or .npz file.")]
-
 Output = Annotated[
     Path | None, Option("--output", "-o", help="Where to write. By default, beside the input.")
+]
+Printed = Annotated[
+    Path | None, Option("--output", "-o", help="Write here, and not to standard output.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verify = Annotated[bool, Option(help="Run the result before writing it.")]
@@ -24,59 +30,60 @@ BorrowedRules = Annotated[
     Path | None,
     Option("--rules", help="For a model with no rules: a rule file that declares its features."),
 ]
-Device = Annotated[Literal["cpu", "cuda"], Option(help="Where to run.")]
+MaxRules = Annotated[int, Option(help="The most clauses to write.")]
 
-Features = Annotated[
-    str | None, Option(metavar="A,B,…", help="The model's input columns, in order.")
-]
-Classes = Annotated[str | None, Option(metavar="a,b,…", help="The model's classes, in order.")]
-Head = Annotated[
-    str | None, Option(metavar="OUTPUT", help="The head to use, by one of its outputs.")
-]
-Task = Annotated[
-    Literal["multiclass", "binary", "multilabel", "regression"] | None,
-    Option(help="What the scores mean, where the model cannot say."),
-]
-
-Target = Annotated[
-    str | None, Option(metavar="NAME", help="The label column, by name or by position from 1.")
-]
-Columns = Annotated[
-    str | None, Option(metavar="A,B,…", help="Names for the data's columns. _ skips one.")
-]
-Header = Annotated[
-    bool | None, Option(help="Whether a text file has a header, where that is unclear.")
-]
-Decimal = Annotated[
-    str | None, Option(metavar=".|,", help="The decimal mark, where that is unclear.")
-]
-
-Engine = Annotated[Literal["auto", "ort", "torch"], Option(help="What to train on.")]
-Epochs = Annotated[int | None, Option(help="The most epochs. Training stops early by itself.")]
-Seed = Annotated[int, Option(help="One seed gives one result.")]
-LearningRate = Annotated[float | None, Option(help="Adam's rate. New weights get ten times this.")]
-BatchSize = Annotated[int | None, Option(help="Rows in a step.")]
-Dropout = Annotated[float | None, Option(help="The share of hidden units dropped in training.")]
-ClassWeights = Annotated[
-    str | None, Option(metavar="balanced|a=2,…", help="Weights on the classes' losses.")
-]
+Command = Callable[..., None]
 
 
-def keywords(arguments: dict[str, Any], *own: str) -> dict[str, Any]:
-    """Pass a command's arguments on by name, but for those that concern the command line alone."""
-    passed = {name: value for name, value in arguments.items() if name not in ("json", *own)}
-    weights = passed.get("class_weights")
-    if weights not in (None, "balanced"):
-        try:
-            pairs = [pair.rpartition("=") for pair in str(weights).split(",")]
-            passed["class_weights"] = {name.strip(): float(weight) for name, _, weight in pairs}
-        except ValueError:
-            raise SkiError(
-                "--class-weights is 'balanced', or pairs such as deny=2,approve=1."
-            ) from None
-    return passed
+def _parameter(name: str, hint: Any, about: About) -> inspect.Parameter:
+    kinds = (hint, *get_args(hint))
+    kind: Any = (
+        Literal[choices_of(hint)]
+        if choices_of(hint)
+        else next((k for k in (bool, int, float) if k in kinds), str)
+    )
+    flags = [f"--{name.replace('_', '-')}"] if hint is bool else []
+    annotation = Annotated[
+        kind | None, Option(*flags, help=about.help, metavar=about.metavar, show_default=False)
+    ]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
-def beside(model: Path, mark: str) -> Path:
-    """Name an output after its input: model.onnx becomes model.ski.onnx."""
-    return model.parent / f"{model.stem if model.suffix == '.onnx' else model.name}.{mark}.onnx"
+def shared(group: Any, *names: str) -> Callable[[Command], Command]:
+    """Give a command a group's options, and any others by name. Those that are given go to its `**`."""
+    own = declared(group) | {name: declared(Descent)[name] for name in names}
+
+    def decorate(run: Command) -> Command:
+        @wraps(run)
+        def command(**given: Any) -> None:
+            if given.get("class_weights") not in (None, "balanced"):
+                given["class_weights"] = _pairs(given["class_weights"])
+            run(
+                **{
+                    name: value
+                    for name, value in given.items()
+                    if name not in own or value is not None
+                }
+            )
+
+        *first, _ = inspect.signature(run).parameters.values()
+        parameters = [*first, *(_parameter(name, *described) for name, described in own.items())]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _pairs(text: str) -> dict[str, float]:
+    try:
+        return {
+            name.strip(): float(weight)
+            for name, _, weight in (pair.rpartition("=") for pair in text.split(","))
+        }
+    except ValueError:
+        raise SkiError(
+            "--class-weights is 'balanced', or pairs such as deny=2,approve=1."
+        ) from None

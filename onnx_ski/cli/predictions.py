@@ -12,6 +12,7 @@ import pyarrow.csv
 from onnx_ski.api.predict import Prediction
 from onnx_ski.cli.printing import inert, plain
 from onnx_ski.data.arrow import from_numpy, from_texts
+from onnx_ski.errors import SkiError
 
 
 def as_text(cell: str) -> str:
@@ -22,20 +23,23 @@ def as_text(cell: str) -> str:
     return "'" + inert(cell) if is_formula else inert(cell)
 
 
-def _columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
-    values, names = batch.values, batch.classes
-    columns: list[tuple[str, Any]] = [("row", batch.rows)]
-    if batch.task == "regression":
-        columns += [(f"prediction{k or ''}", column) for k, column in enumerate(values.T)]
-    elif batch.task == "multilabel":
-        columns.append(("prediction", [as_text(label) for label in batch.labels]))
-    else:
-        labels = from_texts([*map(as_text, names), ""]).take(
-            from_numpy(batch.decisions % (len(names) + 1))
+def _answer_columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
+    values, names, task = batch.values, batch.classes, batch._task
+    if task.gives_values:
+        titles = task.classes.declared or [f"prediction{k or ''}" for k in range(task.width)]
+        columns: list[tuple[str, Any]] = list(zip(titles, values.T))
+    elif task.gives_one:
+        given, which = np.unique(batch.decisions, return_inverse=True)
+        labels = from_texts([as_text(task.spell(decision)) for decision in given]).take(
+            from_numpy(which)
         )
-        chosen = values[np.arange(len(values)), batch.decisions]
-        columns += [("prediction", labels), ("probability", chosen)]
-    if batch.task != "regression" and (probabilities or batch.task == "multilabel"):
+        columns = [
+            ("prediction", labels),
+            ("probability", values[np.arange(len(values)), batch.decisions]),
+        ]
+    else:
+        columns = [("prediction", [as_text(label) for label in batch.labels])]
+    if not task.gives_values and (probabilities or not task.gives_one):
         columns += [(f"p({name})", column) for name, column in zip(names, values.T)]
     if batch.explanations is not None:
         columns.append(("host", [as_text(row.host) for row in batch.explanations]))
@@ -45,6 +49,30 @@ def _columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
     return columns
 
 
+def _heads(batch: Prediction) -> list[Prediction]:
+    heads = [batch, *batch.others.values()]
+    if len({len(head.rows) for head in heads}) > 1:
+        raise SkiError(
+            "the heads answer at different positions, so they do not fit one table. Choose one with --head."
+        )
+    return heads
+
+
+def _columns(batch: Prediction, probabilities: bool) -> list[tuple[str, Any]]:
+    columns: list[tuple[str, Any]] = [
+        ("row", batch.rows),
+        *[("position", batch.positions)] * (batch.positions is not None),
+    ]
+    columns += [(name, list(map(as_text, cells))) for name, cells in batch.kept.items()]
+    for head in _heads(batch):
+        own = _answer_columns(head, probabilities)
+        columns += [
+            (f"{head.head}.{name}" if batch.others and name not in head.classes else name, column)
+            for name, column in own
+        ]
+    return columns + [(name, truths.astype(np.int8)) for name, truths in batch.exposed.items()]
+
+
 def _as_arrow(column: Any) -> Any:
     if isinstance(column, list):
         return from_texts(column)
@@ -52,45 +80,62 @@ def _as_arrow(column: Any) -> Any:
 
 
 def write_csv(batches: Iterable[Prediction], file: BinaryIO, probabilities: bool) -> None:
-    for number, batch in enumerate(batches):
+    quoting = None
+    for batch in batches:
         names, columns = zip(*_columns(batch, probabilities))
         # Arrow quotes all text or none, and most answers are plain words.
-        is_plain = batch.explanations is None and batch.task != "multilabel"
-        quoting = (
-            "none"
-            if is_plain and not re.search(r'[,";\r\n\t]', "".join(batch.classes))
-            else "needed"
+        words = "".join([*names, *(name for head in _heads(batch) for name in head.classes)])
+        is_plain = not any(isinstance(column, list) for column in columns) and not re.search(
+            r'[,";\r\n\t]', words
         )
+        is_first, quoting = quoting is None, "none" if is_plain else "needed"
         options = pyarrow.csv.WriteOptions(
-            include_header=not number, quoting_style=quoting, quoting_header=quoting
+            include_header=is_first, quoting_style=quoting, quoting_header=quoting
         )
         buffer = pa.BufferOutputStream()
         pyarrow.csv.write_csv(
-            pa.Table.from_arrays(list(map(_as_arrow, columns)), [inert(name) for name in names]),
+            pa.Table.from_arrays(list(map(_as_arrow, columns)), list(map(as_text, names))),
             buffer,
             options,
         )
         file.write(buffer.getvalue())
 
 
+def _answer(batch: Prediction, at: int) -> dict[str, object]:
+    task, values = batch._task, batch.values[at].tolist()
+    entry: dict[str, object] = {"prediction": values if values[1:] else values[0]}
+    if not task.gives_values:
+        on = (
+            batch.labels[at] or None
+            if task.gives_one
+            else [batch.classes[k] for k in np.flatnonzero(batch.decisions[at])]
+        )
+        entry = {"prediction": on, "probabilities": dict(zip(batch.classes, values))}
+    if batch.explanations:
+        entry |= {"host": batch.explanations[at].host, "because": batch.explanations[at].reasons}
+    return entry
+
+
 def write_json(batches: Iterable[Prediction], file: BinaryIO) -> None:
-    """Write one list, with an object on a line for each row."""
+    """Write one list, with an object on a line for each answer."""
     lead = "["
     for batch in batches:
-        for position, (row, values) in enumerate(zip(batch.rows.tolist(), batch.values.tolist())):
-            entry: dict[str, object] = {
-                "row": row,
-                "prediction": values if values[1:] else values[0],
-            }
-            if batch.task != "regression":
-                on = [name for name, value in zip(batch.classes, values) if value > 0.5]
-                entry["prediction"] = (
-                    on if batch.task == "multilabel" else batch.labels[position] or None
+        heads = _heads(batch)
+        for at, row in enumerate(batch.rows.tolist()):
+            entry: dict[str, object] = {"row": row} | (
+                {} if batch.positions is None else {"position": int(batch.positions[at])}
+            )
+            entry |= (
+                {"heads": {head.head: _answer(head, at) for head in heads}}
+                if batch.others
+                else _answer(batch, at)
+            )
+            for key, columns in (("kept", batch.kept), ("exposed", batch.exposed)):
+                entry |= (
+                    {key: {name: column.item(at) for name, column in columns.items()}}
+                    if columns
+                    else {}
                 )
-                entry["probabilities"] = dict(zip(batch.classes, values))
-            if batch.explanations:
-                explanation = batch.explanations[position]
-                entry |= {"host": explanation.host, "because": explanation.reasons}
             file.write(f"{lead}\n{json.dumps(plain(entry))}".encode())
             lead = ","
-    file.write(b"\n]\n")
+    file.write(b"\n]\n" if lead == "," else b"[]\n")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import re
 import shlex
 import sys
@@ -10,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from onnx_ski.errors import listing
+from onnx_ski.errors import counted, listing, one_line
 
 if TYPE_CHECKING:
     from onnx_ski.analysis.clauses import ClauseFigures
-    from onnx_ski.api.finetune import Training
+    from onnx_ski.api.training import Training
 
 _MOST_ROWS = 60
 
@@ -80,11 +81,6 @@ def print_table(
         print(f"… and {len(listed) - _MOST_ROWS:,} more, which --json lists.")
 
 
-def one_line(text: str, most: int = 70) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 + 1 - most :]}"
-
-
 def size(count: float) -> str:
     for unit in ("bytes", "kB", "MB"):
         if count < 1000:
@@ -93,8 +89,15 @@ def size(count: float) -> str:
     return f"{count:.3g} GB"
 
 
+def _quoted(word: str) -> str:
+    """Double quotes mean the same to sh and to cmd.exe, which knows no others."""
+    if re.fullmatch(r"[\w@+:./-]+", word.replace(os.sep, "/")):
+        return word
+    return f'"{word}"' if os.name == "nt" or not re.search(r'["$`\\!]', word) else shlex.quote(word)
+
+
 def command(*words: object) -> str:
-    return shlex.join(["onnx-ski", *map(str, words)])
+    return " ".join(["onnx-ski", *(_quoted(str(word)) for word in words)])
 
 
 def bound(binding: Mapping[str, str]) -> str:
@@ -103,18 +106,29 @@ def bound(binding: Mapping[str, str]) -> str:
 
 def training_facts(training: "Training") -> dict[str, object]:
     before, after = training.before, training.after
-    how = f"{training.method}, {training.epochs} epochs on {training.engine}"
+    how = f"{training.method}, on {counted(training.rows, 'row')}"
+    how += f", {counted(training.epochs, 'epoch')} on {training.engine}" if training.epochs else ""
+    held = f"{before.change_to(after)}, loss {before.loss:.3g} → {after.loss:.3g}, on {counted(training.held_back, 'row')}"
     return {
-        "Trained": how if training.epochs else "nothing",
+        "Trained": how if training.epochs or training.truths else "nothing",
         "Host's say": training.truths and f"{training.say:g}, beside {training.truths} truths",
-        f"On {training.rows:,} rows": f"{before.change_to(after)}, "
-        f"loss {before.loss:.3g} → {after.loss:.3g} (the training rows, so evaluate on others)",
+        "Held back": held + ", with copies standing in for the host" * training.is_out_of_fold,
+        **{
+            f"Held back, {inert(name)}": own.before.change_to(own.after)
+            for name, own in training.heads.items()
+        },
+        "Lost F1": listing(
+            (f"{one.name} ({one.before:.3f} → {one.after:.3f})" for one in training.lost), 5
+        ),
+        "Too good": training.is_too_good
+        and "the host hardly errs on these rows, so they cannot show what the rules are worth.\nIf it was trained on them, give --seen.",
     }
 
 
 def print_clauses(clauses: "Sequence[ClauseFigures]", columns: Sequence[str]) -> None:
     rows = [
-        [c.line, one_line(c.text), c.kind, *(getattr(c, name) for name in columns)] for c in clauses
+        [c.line, one_line(c.text, 70), c.kind, *(getattr(c, name) for name in columns)]
+        for c in clauses
     ]
     print_table("Clauses", ["line", "clause", "kind", *columns], rows, words=(1, 2))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnx_ski.graph.emitter import Array
+from onnx_ski.circuit.operations import Array
 
 
 def to_numpy(cells: Any) -> Array:

@@ -8,15 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnx_ski.data.arrow import to_numpy
+from onnx_ski.circuit.operations import Array
+from onnx_ski.data.arrow import from_texts, to_numpy
 from onnx_ski.data.table import Cells
-from onnx_ski.graph.emitter import Array
-from onnx_ski.language.syntax import spelled
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
 _GROUPED = r"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+({decimal}\d*)?$"
 # Spaces and apostrophes between groups of digits can mean nothing else.
 _SPACED = r"^[+-]?\d{1,3}([ '’\x{a0}\x{202f}]\d{3})+([.,]\d*)?$"
+
+
+EMPTY = "the cell is empty. Fill it in, or remove the row."
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
+FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
 class BadCell(Exception):
@@ -42,28 +46,32 @@ def as_arrow(cells: Cells) -> Any:
 
 
 def _text(cell: object) -> str | None:
-    return (
-        cell.decode(errors="replace")
-        if isinstance(cell, bytes)
-        else None
-        if cell is None
-        else str(cell)
-    )
+    """pandas marks a missing text with None, or with NaN."""
+    if cell is None or (isinstance(cell, float) and cell != cell):
+        return None
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+
+
+def as_text(cells: Cells) -> Any:
+    cells = as_arrow(cells)
+    if pa.types.is_floating(cells.type):
+        # A frame's column of text with nothing in it is a column of NaN.
+        cells = pc.if_else(pc.is_nan(cells), pa.scalar(None, cells.type), cells)
+    return cells.cast(pa.string())
 
 
 def _refuse_nulls(cells: Any) -> None:
     if cells.null_count:
-        raise BadCell(first(cells.is_null()), "the cell is empty. Fill it in, or remove the row.")
+        raise BadCell(first(cells.is_null()), EMPTY)
 
 
-def distinct(cells: Cells) -> tuple[list[str], Array]:
-    """Give the different texts in a column, trimmed, and for each cell which of them it has."""
+def distinct(cells: Cells, is_exact: bool = False) -> tuple[list[str], Array]:
+    """Give the different texts in a column, and for each cell which of them it has."""
     cells = as_arrow(cells)
-    _refuse_nulls(cells)
-    encoded = (cells if _is_text(cells) else cells.cast(pa.string())).dictionary_encode()
-    return [spelled(text).strip() for text in encoded.dictionary.to_pylist()], to_numpy(
-        encoded.indices
-    )
+    encoded = cells if _is_text(cells) else cells.cast(pa.string())
+    encoded = (encoded.fill_null("") if encoded.null_count else encoded).dictionary_encode()
+    texts = encoded.dictionary.to_pylist()
+    return texts if is_exact else [text.strip() for text in texts], to_numpy(encoded.indices)
 
 
 def looked_up(cells: Cells, meaning: Callable[[str], Any]) -> Array:
@@ -74,7 +82,7 @@ def looked_up(cells: Cells, meaning: Callable[[str], Any]) -> Array:
         try:
             found.append(meaning(text))
         except LookupError as error:
-            message = error.args[0] if text else "the cell is empty. Fill it in, or remove the row."
+            message = error.args[0] if text else EMPTY
             raise BadCell(first(which == index), message) from None
     return np.array(found, object if isinstance(found[0], str) else None)[which]
 
@@ -114,11 +122,23 @@ def decimal_mark(columns: list[Cells], delimiter: str | None) -> str | None:
     return None if delimiter == ";" or marked[","].any() else "."
 
 
-def numbers(cells: Cells, decimal: str | None, whole: bool = False) -> Array:
+def numbers(
+    cells: Cells,
+    decimal: str | None,
+    whole: bool = False,
+    may_be_missing: Callable[[], bool] = bool,
+) -> Array:
     """Read a column of numbers. `whole` keeps large integers exact."""
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "fiub":
         return cells
     cells = as_arrow(cells)
+    if cells.null_count and may_be_missing():
+        is_numeric = not (_is_text(cells) or pa.types.is_decimal(cells.type))
+        cells = (
+            cells.cast(pa.float64(), safe=False).fill_null(np.nan)
+            if is_numeric
+            else as_text(cells).fill_null("nan")
+        )
     _refuse_nulls(cells)
     if not _is_text(cells):
         kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
@@ -130,6 +150,9 @@ def numbers(cells: Cells, decimal: str | None, whole: bool = False) -> Array:
             return to_numpy(cells.cast(pa.int64() if whole else pa.float64()))
         except pa.ArrowInvalid:
             pass
+    is_missing = pc.is_in(pc.utf8_trim_whitespace(cells), from_texts(MISSING))
+    if is_missing.true_count and may_be_missing():
+        cells = pc.if_else(is_missing, "nan", cells)
     tidy = _tidied(cells, decimal)
     is_whole = whole and _matching(tidy, r"^-?\d{1,18}$").all()
     return to_numpy(tidy.cast(pa.int64() if is_whole else pa.float64()))
@@ -155,13 +178,15 @@ def _tidied(written: Any, decimal: str | None) -> Any:
             mixed, f"'{written[mixed]}' does not use the file's decimal mark, '{decimal}'."
         )
     cells = pc.replace_substring(cells, ",", ".")
-    for word, digit in (("true", "1"), ("false", "0")):
-        cells = pc.replace_substring_regex(cells, f"(?i)^{word}$", digit)
+    for word, digit in FLAGS.items():
+        cells = pc.replace_substring_regex(cells, f"(?i)^{word}$", str(digit))
     if (bad := first(~_matching(cells, _NUMBER))) is not None:
         text = written[bad].as_py().strip()
         fault = f"'{text[:40]}' is not a number." if text else "the cell is empty."
         advice = "Correct it, or remove the row."
-        if text[:1].isalpha():
+        if text in MISSING:
+            advice = "Neither the model nor the rules take a missing value here, so fill it in or remove the row."
+        elif text[:1].isalpha():
             advice = "Correct it or, if the column is a category, declare it with one_hot or coded."
         raise BadCell(bad, f"{fault} {advice}")
     return pc.replace_substring_regex(cells, r"^\+", "")

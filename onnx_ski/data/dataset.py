@@ -1,26 +1,31 @@
 """Reads a data file in batches, as the model's inputs and the labels."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from itertools import cycle
 from typing import Literal
 
 import numpy as np
 import pyarrow.compute as pc
 from pyarrow import ArrowException
 
-from onnx_ski.circuit.classes import NAME_THE_CLASSES
-from onnx_ski.circuit.schema import TEXT, Feature, Input
+from onnx_ski.circuit.operations import Array
+from onnx_ski.circuit.schema import TEXT, Feature, Input, Names
+from onnx_ski.circuit.theory import Theory
 from onnx_ski.data import cells
-from onnx_ski.data.batch import Batch
+from onnx_ski.data.batch import Batch, joined
 from onnx_ski.data.cells import BadCell
-from onnx_ski.data.matching import Matching, NoLabels, Wanted, expectation, match
+from onnx_ski.data.encoding import Encoding, scaled
+from onnx_ski.data.labels import LabelReader
+from onnx_ski.data.matching import Labelling, Matching, NoLabels, Wanted, expectation, match
 from onnx_ski.data.sources import Data, open_table
-from onnx_ski.data.table import Cells, Chunk, DataOptions
-from onnx_ski.errors import DataError, counted, listing, suggestion
-from onnx_ski.graph.emitter import Array
-from onnx_ski.patch.patch import Patch
+from onnx_ski.data.table import Cells, Chunk, Table
+from onnx_ski.data.words import Words
+from onnx_ski.errors import DataError, counted, suggestion
+from onnx_ski.host.host import Host
+from onnx_ski.host.tolerance import Tolerance
+from onnx_ski.options import Reading
 
 log = logging.getLogger("onnx_ski")
 
@@ -28,19 +33,91 @@ Labels = Literal["required", "optional", "ignored"]
 
 
 class Dataset:
-    def __init__(self, patch: Patch, data: Data, options: DataOptions, labels: Labels) -> None:
-        self.patch, self.schema = patch, patch.schema
-        table = open_table(data, expectation(self.schema), options)
-        names = None if labels == "ignored" else _label_columns(patch)
-        try:
-            self.matching: Matching = match(table, self.schema, options, names)
-        except NoLabels:
-            if labels != "optional" or options.target:
-                raise
-            self.matching = match(table, self.schema, options, None)
-        self.name, self._decimal = table.name, options.decimal
-        self.has_labels = labels != "ignored" and bool(self.matching.targets)
-        self._seen_labels: dict[str, int] = {}
+    """`keep` names columns to carry along. With `needed`, other features may be absent, and are zero."""
+
+    def __init__(
+        self,
+        host: Host,
+        theory: Theory | None,
+        data: Data,
+        options: Reading,
+        labels: Labels,
+        keep: Sequence[str] = (),
+        needed: Callable[[Feature], bool] | None = None,
+    ) -> None:
+        self.host, self.schema = host, host.schema
+        expected, tokenizer = expectation(self.schema), options.get("tokenizer")
+        # Raw text has no numbers by which a header could be told from the first row.
+        table = open_table(
+            data,
+            expected,
+            {"header": True, **{k: v for k, v in options.items() if v is not None}}
+            if tokenizer and not options.get("columns")
+            else options,
+        )  # type: ignore[typeddict-item]
+        self.name, self._decimal = table.name, options.get("decimal")
+        self._readers = [LabelReader(head, table.name, len(host.heads) == 1) for head in host.heads]
+        self._kept = {name: _column_named(table, name) for name in keep}
+        reserved = list(self._kept.values())
+        if tokenizer and not table.arrays:
+            reserved.append(self._text_column(table))
+            table = Words(tokenizer).tokenized(table, reserved[-1], self.schema.inputs)
+        self.matching = self._matched(table, options, labels, reserved, needed)
+        self.has_labels = labels != "ignored" and bool(
+            self.matching.targets or self.matching.label_array is not None
+        )
+        takes = (lambda *_: True) if needed else Tolerance(host.graph).takes
+        self._encoding = Encoding(self.schema, theory, takes, is_typed=table.delimiter is not None)
+
+    def _matched(
+        self,
+        table: Table,
+        options: Reading,
+        labels: Labels,
+        reserved: list[int],
+        needed: Callable[[Feature], bool] | None,
+    ) -> Matching:
+        readers, head = self._readers, self.host.heads[0]
+        titles = [title for reader in readers for title in reader.titles]
+        # Several values, such as quantiles, may all be judged by one column.
+        attempts = [titles, *[titles[:1]] * (head.task.gives_values and len(titles) > 1)]
+        if isinstance(target := options.get("target"), str) and "," not in target:
+            attempts = attempts[-1:]
+
+        def share(column: Cells) -> float:
+            return max(reader.share(column, self._decimal) for reader in readers)
+
+        for own in attempts if labels != "ignored" else ():
+            try:
+                return match(
+                    table,
+                    self.schema,
+                    options,
+                    Labelling(own, share, head.has_positions),
+                    reserved,
+                    needed,
+                )
+            except NoLabels:
+                if own is attempts[-1] and (labels == "required" or target):
+                    raise
+        return match(table, self.schema, options, None, reserved, needed)
+
+    def _text_column(self, table: Table) -> int:
+        if (named := Names(table.header or ()).find("text")) is not None:
+            return named
+        found = [
+            column
+            for column, own in enumerate(table.top.columns if table.top else ())
+            if self.schema.names.find((table.header or [""] * table.width)[column]) is None
+            and column not in self._kept.values()
+            and any(" " in text for text in cells.distinct(own)[0])
+            and not self._readers[0].share(own, None)
+        ]
+        if len(found) != 1 and table.width > 1:
+            raise DataError(
+                f"which column of {table.name} is the text? Call it 'text', in the header or with --columns."
+            )
+        return found[0] if found else 0
 
     def label_texts(self) -> list[str]:
         """List the different labels as the file spells them, before any class is known."""
@@ -57,46 +134,54 @@ class Dataset:
         numeric = [
             c
             for c, w in matching.columns
-            if w.features[0].encoding == "number" and w.features[0].columns[0].dtype != TEXT
+            if w.features[0].encoding == "number" and not w.features[0].is_text
         ]
-        if self.has_labels and self.patch.task == "regression":
+        if self.has_labels and self.host.heads[0].task.gives_values:
             numeric += matching.targets
         for chunk in matching.table.chunks():
             if self._decimal is None:
                 columns = [chunk.columns[column] for column in numeric]
-                self._decimal = cells.decimal_mark(columns, matching.table.delimiter)
+                self._decimal = cells.decimal_mark(columns, matching.table.delimiter)  # type: ignore[assignment]
             if is_empty and matching.presumed_label is not None:
                 self._confirm_label(chunk, matching.presumed_label)
             is_empty = False
             yield self._batch(chunk)
         if is_empty:
             raise DataError(f"{self.name} has no rows.")
+        if tidied := self._encoding.tidied:
+            log.warning(
+                "The case of %s in %s was changed to match the model or the rules, which a server would not do.",
+                counted(tidied, "cell"),
+                self.name,
+            )
+            self._encoding.tidied = 0
 
     def _confirm_label(self, chunk: Chunk, column: int) -> None:
         """With an id in front, the spare column is the first, and every feature would shift."""
-        title, patch = self.matching.table.title(column), self.patch
-        if patch.known_task not in ("multiclass", "binary"):
-            log.warning("Taking %s of %s to be a label, and ignoring it.", title, self.name)
-            return
+        title, task = self.matching.table.title(column), self.host.heads[0].task
         with self._blaming(chunk, column):
             numbers = {
-                text for text in cells.distinct(chunk.columns[column])[0] if text[:1].isdigit()
+                text
+                for text in cells.distinct(chunk.columns[column])[0]
+                if text.lstrip("-")[:1].isdigit()
             }
-        if numbers - patch.classes.indices(numbers).keys():
+        # Any number could be a value, so there only a header can vouch for the last column.
+        is_vouched = not task.gives_one and bool(
+            self.matching.table.header or not numbers or not _is_id(chunk.columns[0])
+        )
+        if not is_vouched and (
+            not task.gives_one or numbers - task.classes.indices(numbers).keys()
+        ):
             raise DataError(
                 f"{self.name} has one column more than the model takes, and {title} is no label. "
                 "Say which column to skip with --target, or name them with --columns."
             )
+        if not task.gives_one:
+            log.info("Taking %s of %s to be a label, and ignoring it.", title, self.name)
 
     def whole(self) -> Batch:
         """Read everything into memory, as training needs."""
-        parts = list(self.batches())
-        feeds = {
-            name: np.concatenate([part.feeds[name] for part in parts]) for name in parts[0].feeds
-        }
-        labels = [part.labels for part in parts if part.labels is not None]
-        rows = np.concatenate([part.rows for part in parts])
-        return Batch(rows, feeds, np.concatenate(labels) if labels else None, {})
+        return joined(list(self.batches()), self.schema.mask and self.schema.mask.tensor)
 
     @contextmanager
     def _blaming(self, chunk: Chunk, column: int | str) -> Iterator[None]:
@@ -115,29 +200,36 @@ class Dataset:
 
     def _batch(self, chunk: Chunk) -> Batch:
         count, written = len(chunk.rows), dict[str, Cells]()
-        inputs = {given.name: given for given in (*self.schema.inputs, *self.schema.side_inputs)}
+        inputs = {given.name: given for given in self.schema.fed}
         feeds = {}
         for name, key in self.matching.arrays.items():
             with self._blaming(chunk, key):
                 feeds[name] = self._whole_input(inputs[name], chunk.arrays[key], written)
         # A column at a time is far faster to fill when columns lie contiguously.
         turned = {
-            n: np.empty((g.width or 0, count), g.dtype) for n, g in inputs.items() if n not in feeds
+            n: np.full((g.width or 0, count), "" if g.dtype == TEXT else 0, g.dtype)
+            for n, g in inputs.items()
+            if n not in feeds
         }
         for column, wanted in self.matching.columns:
             with self._blaming(chunk, column):
                 for feature, values in zip(wanted.features, _parts(wanted, chunk.columns[column])):
-                    encoded, written[feature.name or ""] = self._encoded(feature, values)
+                    encoded, written[feature.name or ""] = self._encoding.encoded(
+                        feature, values, self._decimal
+                    )
                     for target, row in zip(feature.columns, encoded):
                         turned[target.tensor][target.position] = row
         for name, matrix in turned.items():
             feeds[name] = _shaped(np.ascontiguousarray(matrix.T), inputs[name].shape)
-        return Batch(chunk.rows, feeds, self._labels(chunk) if self.has_labels else None, written)
+        kept = {name: _texts(chunk.columns[column]) for name, column in self._kept.items()}
+        return Batch(
+            chunk.rows, feeds, self._labels(chunk) if self.has_labels else (), written, kept
+        )
 
     def _whole_input(self, given: Input, array: Array, written: dict[str, Cells]) -> Array:
         flat = array.reshape(len(array), -1)
         if given.dtype == TEXT:
-            return array.astype(str).astype(object)
+            return _texts(array.ravel()).reshape(array.shape)
         features = [
             f
             for f in self.schema.features
@@ -148,105 +240,52 @@ class Dataset:
         written |= {
             f.name or "": flat[:, f.columns[0].position] for f in features if len(f.columns) == 1
         }
-        if scaled := [feature for feature in features if feature.scaler]:
+        if standardised := [feature for feature in features if feature.scaler]:
             flat = flat.astype(np.float64)
-            for feature in scaled:
-                flat[:, feature.columns[0].position] = _scaled(
+            for feature in standardised:
+                flat[:, feature.columns[0].position] = scaled(
                     feature, flat[:, feature.columns[0].position]
                 )
         shape = array.shape[1:] if given.width is None else given.shape
         return _shaped(cells.converted(flat, given.dtype), shape)
 
-    def _encoded(self, feature: Feature, values: Cells) -> tuple[Array, Cells]:
-        """Give a row for each of the feature's columns, and the values as the file means them."""
-        dtype = feature.columns[0].dtype
-        if dtype == TEXT:
-            meaning = partial(self._value, feature) if feature.values else str
-            return cells.looked_up(values, meaning)[None], values
-        if feature.encoding != "number":
-            return cells.looked_up(values, partial(self._category, feature)).T, values
-        raw = cells.numbers(values, self._decimal, whole="int" in dtype)
-        return cells.converted(_scaled(feature, raw), dtype)[None], raw
-
-    def _value(self, feature: Feature, text: str) -> str:
-        """Find the declared value or alias that a cell means, whatever its case or format."""
-        options = [
-            *feature.values,
-            *(a for a in self.schema.aliases if self.schema.meanings(feature, a)),
-        ]
-        if text in options:
-            return text
-        similar = [option for option in options if option.strip().casefold() == text.casefold()]
-        if not similar and text.lstrip("-").replace(".", "", 1).isdecimal():
-            similar = [option for option in options if option == f"{float(text):g}"]
-            similar = similar or list(filter(None, [feature.value_with_code(float(text))]))
-        if len(similar) != 1:
-            raise LookupError(
-                f"'{text}' is not a declared value of {feature.name}. {suggestion(text, options)}"
-            )
-        return similar[0]
-
-    def _category(self, feature: Feature, text: str) -> list[float]:
-        meanings = self.schema.meanings(feature, self._value(feature, text))
-        if feature.encoding == "one_hot":
-            return [
-                float(index in meanings)
-                for index in range(feature.drops_first, len(feature.values))
-            ]
-        if len(meanings) > 1:
-            raise LookupError(f"'{text}' stands for several values, and a code can hold only one.")
-        return [feature.codes[meanings[0]]]
-
-    def _labels(self, chunk: Chunk) -> Array:
-        task, columns = self.patch.task, []
-        for column in self.matching.targets:
-            with self._blaming(chunk, column):
-                if task in ("multiclass", "binary"):
-                    return self._class_indices(chunk.columns[column])
-                values = cells.numbers(chunk.columns[column], self._decimal)
-                bad = ~np.isfinite(values) if task == "regression" else ~np.isin(values, (0, 1))
-                if (position := cells.first(bad)) is not None:
-                    wanted = "a finite number" if task == "regression" else "0 or 1"
-                    raise BadCell(
-                        position, f"the label is {values[position]}, and must be {wanted}."
-                    )
-                columns.append(values)
-        return np.column_stack(columns).astype(np.float64)
-
-    def _class_indices(self, column: Cells) -> Array:
-        classes, seen = self.patch.classes, self._seen_labels
-        found = classes.indices({*cells.distinct(column)[0], *seen})
-        if any(found.get(label) != index for label, index in seen.items()):
-            raise DataError(
-                f"{self.name} mixes class labels and class indices: {listing(sorted(found))}."
-            )
-        seen |= found
-
-        def index(label: str) -> int:
-            if label in found:
-                return found[label]
-            hint = (
-                suggestion(label, classes.names)
-                if classes.is_worded or label[:1].isdigit()
-                else NAME_THE_CLASSES
-            )
-            raise LookupError(
-                f"unknown label '{label}'. {hint} If this is not the label, give --target."
-            )
-
-        return cells.looked_up(column, index)
+    def _labels(self, chunk: Chunk) -> list[Array]:
+        if (key := self.matching.label_array) is not None:
+            with self._blaming(chunk, key):
+                return [self._readers[0].at_positions(chunk.arrays[key])]
+        found, targets = [], cycle(self.matching.targets)
+        for reader in self._readers:
+            columns = []
+            for _, column in zip(reader.titles, targets):
+                with self._blaming(chunk, column):
+                    columns.append(reader.column(chunk.columns[column], self._decimal))
+            found.append(columns[0] if reader.task.gives_one else np.column_stack(columns))
+        return found
 
 
-def _label_columns(patch: Patch) -> Sequence[str]:
-    if patch.task == "regression":
-        return [f"y{k}" for k in range(patch.head.width)]
-    return patch.classes.names if patch.task == "multilabel" else ()
+def _texts(column: Cells) -> Array:
+    texts, which = cells.distinct(cells.as_text(column), is_exact=True)
+    return np.array(texts, object)[which]
 
 
-def _scaled(feature: Feature, raw: Array) -> Array:
-    if feature.scaler is None:
-        return raw
-    return (raw.astype(np.float64) - feature.scaler[0]) / feature.scaler[1]
+def _is_id(column: Cells) -> bool:
+    texts = cells.distinct(column)[0]
+    return len(texts) == len(column) > 9 and all(text.isdecimal() for text in texts)
+
+
+def _column_named(table: Table, name: str) -> int:
+    header = Names(table.header or ())
+    column = header.find(name)
+    if column is None and name.isdecimal() and 1 <= int(name) <= table.width:
+        return int(name) - 1
+    if column is None:
+        hint = (
+            suggestion(name, header.exact)
+            if header.exact
+            else f"Give its position, 1 to {table.width}."
+        )
+        raise DataError(f"{table.name} has no column '{name}'. {hint}")
+    return column
 
 
 def _shaped(rows: Array, shape: Sequence[int | None]) -> Array:

@@ -1,17 +1,22 @@
 """Decides which column of a table holds each feature, and which the labels."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+from pyarrow import ArrowException
+
 from onnx_ski.circuit.schema import TEXT, Feature, Input, Names, Schema
+from onnx_ski.data import cells
 from onnx_ski.data.sources import LABELS, Data, open_table, spread
-from onnx_ski.data.table import DataOptions, Table
+from onnx_ski.data.table import Cells, Table
 from onnx_ski.data.text_files import Expected
 from onnx_ski.errors import DataError, counted, listing, suggestion
+from onnx_ski.options import Reading
 
 log = logging.getLogger("onnx_ski")
 
@@ -32,6 +37,16 @@ class Matching:
     targets: list[int]
     # The last column, if only its place says that it is a label and can be ignored.
     presumed_label: int | None
+    # The array that holds a label for each position.
+    label_array: str | None = None
+
+
+class Labelling(NamedTuple):
+    """The labels that are wanted: their columns' titles, and how much of a column could be one."""
+
+    titles: Sequence[str]
+    share: Callable[[Cells], float]
+    has_positions: bool = False
 
 
 class NoLabels(DataError):
@@ -68,9 +83,7 @@ def expectation(schema: Schema) -> Expected:
     return Expected(names, len(joined), has_numbers)
 
 
-def feature_titles(
-    data: Data, options: DataOptions, labels: int, others: Sequence[str]
-) -> list[str]:
+def feature_titles(data: Data, options: Reading, labels: int, others: Sequence[str]) -> list[str]:
     """List a header's names, less those of the labels and of `others`."""
     table = open_table(data, Expected((), 2, has_numbers=True), options)
     if not table.header or table.arrays:
@@ -82,22 +95,32 @@ def feature_titles(
 
 
 def match(
-    table: Table, schema: Schema, options: DataOptions, labels: Sequence[str] | None
+    table: Table,
+    schema: Schema,
+    options: Reading,
+    labelling: Labelling | None,
+    reserved: Collection[int] = (),
+    needed: Callable[[Feature], bool] | None = None,
 ) -> Matching:
-    """`labels` is None if none are needed, and else names the columns of a wide target."""
+    """`reserved` columns are not the label. In a file with a header, only `needed` features must be."""
+    if labelling and labelling.has_positions:
+        found = match(table, schema, {}, None, reserved, needed)
+        return replace(found, label_array=_label_array(found.table, found.arrays, options))
     table, arrays = _match_arrays(table, schema)
+    labels = labelling and labelling.titles
     features = [feature for feature in _fed(schema) if feature.columns[0].tensor not in arrays]
     covered = {column.tensor for feature in features for column in feature.columns} | arrays.keys()
     for given in (given for given in schema.inputs if given.name not in covered):
         shape = " × ".join(str(size or "n") for size in given.shape)
         raise DataError(
             f"{table.name} has nothing for the input '{given.name}' ({shape} for each row). "
-            f"Give an .npz file with an array called '{given.name}'."
+            f"Give an .npz file with an array called '{given.name}'"
+            + (", or --tokenizer and a column of text." if "int" in given.dtype else ".")
         )
     if labels is not None and len(labels) > 1 and len(table.arrays) == len(arrays) + 1:
         (key,) = table.arrays.keys() - arrays.values()
         if prod(table.arrays[key]) == len(labels):
-            table, options = spread(table, key, list(labels)), replace(options, target=labels)
+            table, options = spread(table, key, list(labels)), {**options, "target": labels}
     if labels is not None and LABELS in table.arrays:
         raise DataError(
             "the labels have several columns. Give one class, as a name or an index, for each row."
@@ -105,20 +128,40 @@ def match(
     targets = _given_targets(table, options, labels)
     free = [column for column in range(table.width) if column not in targets]
     wants = 0 if labels is None or targets else max(1, len(labels))
+    titles = Names(table.header or ())
+    if needed and any(titles.find(f.run or f.name or "") is not None for f in features):
+        idle = [titles.find(f.run or f.name or "") for f in features if not needed(f)]
+        features, free = list(filter(needed, features)), [c for c in free if c not in idle]
     by_name = _by_name(table, features, free, wants)
-    columns = by_name or _by_position(table, features, free, wants)
-    if wants:
-        targets = _default_targets(table, [c for c in free if c not in dict(columns)], wants)
+    columns = by_name or _by_position(
+        table, features, [c for c in free if c not in reserved], wants, [*free]
+    )
+    if wants and labelling:
+        rest = [column for column in free if column not in dict(columns)]
+        targets = _default_targets(
+            table, [c for c in rest if c not in reserved] or rest, wants, labelling.share
+        )
         log.info("Taking %s as the label.", listing(map(table.title, targets)))
     if labels and len(labels) > 1:
         targets = _in_class_order(table, targets, labels)
-    rest = [column for column in free if column not in dict(columns)]
+    rest = [column for column in free if column not in dict(columns) and column not in reserved]
+    rest = [column for column in rest if column or not _counts_rows(table)]
     is_presumed = (
         not (targets or by_name)
         and len(rest) == 1
         and rest[0] > max(dict(columns), default=rest[0])
     )
     return Matching(table, columns, arrays, targets, rest[0] if is_presumed else None)
+
+
+def _label_array(table: Table, arrays: dict[str, str], options: Reading) -> str:
+    spare = [key for key in table.arrays if key not in arrays.values()]
+    named = [key for key in spare if key in (options.get("target"), LABELS, "y", "labels")]
+    if len(named or spare) == 1:
+        return (named or spare)[0]
+    if spare:
+        raise DataError(f"the labels could be {listing(spare)}. Name their array with --target.")
+    raise NoLabels(f"{table.name} has no array with a label for each position.")
 
 
 def _in_class_order(table: Table, targets: list[int], labels: Sequence[str]) -> list[int]:
@@ -142,7 +185,9 @@ def _match_arrays(table: Table, schema: Schema) -> tuple[Table, dict[str, str]]:
     lacking = [
         g for g in schema.inputs if g.name not in keys and g.name not in (table.header or ())
     ]
-    spare = [key for key in spare if key.lower() in ("", "x")] or spare
+    spare = [key for key in spare if key.lower() in ("", "x")] or [
+        k for k in spare if k not in ("y", "labels")
+    ]
     if len(spare) == 1 and len(lacking) == 1:
         keys[lacking[0].name] = spare[0]
     arrays = {}
@@ -178,9 +223,10 @@ def _fits(shape: tuple[int, ...], given: Input) -> bool:
     )
 
 
-def _given_targets(table: Table, options: DataOptions, labels: Sequence[str] | None) -> list[int]:
+def _given_targets(table: Table, options: Reading, labels: Sequence[str] | None) -> list[int]:
     header = Names(table.header or ())
-    named = [options.target] if isinstance(options.target, str) else list(options.target or ())
+    target = options.get("target")
+    named = [target] if isinstance(target, str) else list(target or ())
     if not named and LABELS in header.exact:
         named = [LABELS]
     elif not named and table.arrays and "y" in header.exact:
@@ -248,10 +294,41 @@ def _by_name(
     return [*found.items(), *placed]
 
 
+def _counts_rows(table: Table, column: int = 0) -> bool:
+    """Whether a column goes up by one from row to row, as an index does."""
+    try:
+        values = cells.numbers(table.top.columns[column], ".") if table.top else np.zeros(0)
+    except (cells.BadCell, ArrowException):
+        return False
+    is_long = len(values) > 2 or (len(values) == 2 and values[0] in (0, 1))
+    return bool(is_long and values[0] % 1 == 0 and (np.diff(values.astype(float)) == 1).all())
+
+
 def _by_position(
-    table: Table, features: list[Feature], free: list[int], wants: int
+    table: Table, features: list[Feature], free: list[int], wants: int, with_reserved: list[int]
 ) -> list[tuple[int, Wanted]]:
-    return _in_order(table, _layouts(features), free, wants) if features else []
+    if not features:
+        return []
+    layouts = _layouts(features)
+    if not any(len(layout) + wants <= len(free) for layout in layouts):
+        free = with_reserved
+    is_bare = not (table.header and table.header[0])
+    if (
+        is_bare
+        and free[:1] == [0]
+        and all(len(layout) != len(free) for layout in layouts)
+        and _counts_rows(table)
+    ):
+        if any(len(layout) + 1 == len(free) for layout in layouts) and not (
+            table.header and any(table.header)
+        ):
+            raise DataError(
+                f"column 1 of {table.name} counts its rows, so it could be an index or the first "
+                "feature. Name the columns with --columns, and write _ for one to skip."
+            )
+        if not any(len(layout) + wants == len(free) for layout in layouts):
+            free = free[1:]
+    return _in_order(table, layouts, free, wants)
 
 
 def _in_order(
@@ -280,14 +357,30 @@ def _in_order(
     )
 
 
-def _default_targets(table: Table, rest: list[int], wants: int) -> list[int]:
+def _default_targets(
+    table: Table, rest: list[int], wants: int, share: Callable[[Cells], float]
+) -> list[int]:
+    """Of several spare columns, the labels are those that hold what labels do."""
     titled = [column for column in rest if table.header and table.header[column]]
     rest = titled if len(titled) >= wants else rest
+    if len(rest) > wants and table.top:
+        shares = {
+            c: share(table.top.columns[c])
+            for c in rest
+            if not (len(table.top.rows) > 9 and _counts_rows(table, c))
+        }
+        fitting = next(
+            filter(None, ([c for c in shares if shares[c] > least] for least in (1, 0.5, 0))), []
+        )
+        if len(fitting) > wants or 0 < len(fitting) < wants:
+            raise DataError(
+                f"the label could be {listing(map(table.title, fitting))}. Name it with --target."
+            )
+        if not fitting:
+            raise NoLabels(
+                f"none of {listing(map(table.title, rest))} in {table.name} holds labels. Name it with --target."
+            )
+        rest = fitting
     if len(rest) < wants:
         raise NoLabels(f"{table.name} has no column of labels.")
-    last = max(c for c in range(table.width) if not table.header or table.header[c] or c in rest)
-    if len(rest) > wants and rest[-1] != last:
-        raise DataError(
-            f"the label could be {listing(map(table.title, rest))}. Name it with --target."
-        )
     return rest[-wants:]

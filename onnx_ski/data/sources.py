@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnx_ski.data.table import Chunk, DataOptions, Table
+from onnx_ski.data.table import Chunk, Table
 from onnx_ski.data.text_files import Expected, open_text
 from onnx_ski.errors import DataError, counted, listing
+from onnx_ski.options import Reading, names_in
 
 # A path; an array; a mapping of names to arrays; a pandas, Polars or Arrow table; or (X, y).
 Data = Any
@@ -22,27 +23,25 @@ LABELS = "(labels)"
 _CHUNK_NUMBERS = 2**21
 
 
-def open_table(data: Data, expected: Expected, options: DataOptions) -> Table:
-    if options.decimal not in (None, ".", ","):
-        raise DataError(f"the decimal mark is '.' or ',', not '{options.decimal}'.")
+def open_table(data: Data, expected: Expected, options: Reading) -> Table:
     if isinstance(data, str | os.PathLike):
         table = _open_file(Path(data), expected, options)
     else:
         table = _in_memory("the data", data)
-    if not options.columns:
+    if not (columns := names_in(options.get("columns"))):
         return table
-    if len(options.columns) != table.width:
-        given = counted(len(options.columns), "column")
+    if len(columns) != table.width:
+        given = counted(len(columns), "column")
         raise DataError(f"--columns names {given}, but {table.name} has {table.width}.")
-    return replace(table, header=["" if name == "_" else name for name in options.columns])
+    return replace(table, header=["" if name == "_" else name for name in columns])
 
 
-def _open_file(path: Path, expected: Expected, options: DataOptions) -> Table:
+def _open_file(path: Path, expected: Expected, options: Reading) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".onnx", ".pl"):
         raise DataError(f"{path} is not a data file. Are the arguments swapped?")
     if suffix in (".xlsx", ".xls", ".ods"):
-        raise DataError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
+        raise DataError(f"{path} is a workbook. Save its sheet as CSV.")
     if not path.is_file():
         cause = "it is not a regular file" if path.exists() else "there is no such file"
         raise DataError(f"cannot read {path}: {cause}")

@@ -2,27 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import DataError
-from onnx_ski.graph.emitter import Array
 
 # A numpy array or an Arrow array, with a value for each row.
 Cells = Any
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    """How to read a data file where it cannot say so itself.
-
-    `target` names the label column, or gives its position from 1. `columns` names the file's
-    columns, `header` says whether a text file has a header row, and `decimal` is "." or ",".
-    """
-
-    target: str | Sequence[str] | None = None
-    columns: Sequence[str] | None = None
-    header: bool | None = None
-    decimal: str | None = None
 
 
 class Chunk(NamedTuple):
@@ -41,6 +28,11 @@ class Table:
     chunks: Callable[[], Iterator[Chunk]]
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)
     delimiter: str | None = None
+
+    @cached_property
+    def top(self) -> Chunk | None:
+        """The first rows, from which a column's kind is told."""
+        return next(self.chunks(), None)
 
     def title(self, column: int) -> str:
         named = self.header and self.header[column]

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.circuit.schema import Input
 from onnx_ski.errors import ModelError
-from onnx_ski.graph.emitter import Array, Emitter, element_type
+from onnx_ski.graph.emitter import ML, OWN_ML_OPSET, OWN_OPSET, Emitter, element_type
 from onnx_ski.graph.model import Model, stored_tensors, subgraphs
 from onnx_ski.graph.shapes import Layout, infer_layouts, layout_of
 
@@ -23,6 +24,7 @@ RANDOM = frozenset(
         "RandomUniformLike",
     }
 )
+SAME_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Transpose")
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
@@ -108,17 +110,23 @@ class Graph:
         self.readers: dict[str, list[int]] = defaultdict(list)
         # The tensors that depend on what is fed in.
         self.live = {given.name for given in self.inputs}
+        # Those that depend on its values, and not just on its shape.
+        self.valued = set(self.live)
         for index, node in enumerate(self.nodes):
             self.maker.update(dict.fromkeys(filter(None, node.output), index))
             for name in dict.fromkeys(self.reads[index]):
                 self.readers[name].append(index)
             if not self.live.isdisjoint(self.reads[index]):
                 self.live.update(filter(None, node.output))
+            if not self.valued.isdisjoint(self.reads[index]) and node.op_type not in (
+                "Shape",
+                "Size",
+            ):
+                self.valued.update(filter(None, node.output))
 
     @cached_property
     def inferred(self) -> dict[str, Layout]:
-        is_sorted = self.order == sorted(self.order)
-        return infer_layouts(self.model if is_sorted else self.cut(self.outputs))
+        return infer_layouts(self.model, self.nodes)
 
     @cached_property
     def _recorded(self) -> dict[str, Layout | None]:
@@ -151,6 +159,12 @@ class Graph:
             name = node.input[0]
         return self.model.array(self.stored[name]) if name in self.stored else None
 
+    def has_values_of(self, name: str, source: str) -> bool:
+        """Whether a tensor is another, but for its shape or its type."""
+        while name != source and (node := self.producer(name)) and node.op_type in SAME_VALUES:
+            name = node.input[0]
+        return name == source
+
     def upstream(self, names: Iterable[str], until: Collection[str] = ()) -> set[int]:
         """Find the nodes that these tensors need, looking no further back than `until`."""
         found: set[int] = set()
@@ -171,44 +185,21 @@ class Graph:
             stack += [name for index in fresh for name in self.nodes[index].output]
         return found
 
+    @cached_property
+    def _folders(self) -> set[str]:
+        return {name.partition("/")[0] for name in all_names(self.model.proto.graph)}
+
     def free_prefix(self, stem: str) -> str:
         """Choose a prefix that no name in the model starts with."""
-        taken = {name.partition("/")[0] for name in all_names(self.model.proto.graph)}
+        taken = self._folders
         stems = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(taken) + 2))
         return next(candidate for candidate in stems if candidate not in taken) + "/"
 
-    def cut(
-        self,
-        outputs: Sequence[str],
-        extra: Emitter | None = None,
-        side_inputs: Sequence[Input] = (),
-    ) -> Model:
-        """Make a model to run, which gives these tensors and holds only what they need."""
-        proto, added = self.model.proto, extra.nodes if extra else []
-        wanted = [*outputs, *(name for node in added for name in node.input)]
-        nodes = [*(self.nodes[index] for index in sorted(self.upstream(wanted))), *added]
-        used = {*outputs, *(name for node in nodes for name in reads(node))}
-        weights = [*proto.graph.initializer, *(extra.initializers if extra else [])]
-        inputs = {given.name: given for given in [*map(declared, side_inputs), *self.inputs]}
-        graph = helper.make_graph(
-            nodes,
-            "cut",
-            [given for name, given in inputs.items() if name in used],
-            [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(outputs)],
-            [tensor for tensor in weights if tensor.name in used],
-            sparse_initializer=proto.graph.sparse_initializer,
-        )
-        opsets = list(proto.opset_import)
-        if extra and not self.opset:
-            opsets.append(helper.make_opsetid("", extra.opset))
-        # From IR version 4, an initializer need not be listed as an input.
-        cut = ModelProto(
-            ir_version=max(proto.ir_version, 4),
-            opset_import=opsets,
-            functions=proto.functions,
-            graph=graph,
-        )
-        return Model(cut, self.model.name, self.model.folder)
+    def emitter(self, stem: str) -> Emitter:
+        """Make an emitter whose nodes can join this graph."""
+        imports = self.model.proto.opset_import
+        ml_opset = max((o.version for o in imports if o.domain == ML), default=OWN_ML_OPSET)
+        return Emitter(self.opset or OWN_OPSET, self.free_prefix(stem), ml_opset)
 
 
 def fixed_batch(graph: Graph) -> int | None:

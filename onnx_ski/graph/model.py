@@ -3,15 +3,24 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import ModelError
 from onnx_ski.files import PathLike
-from onnx_ski.graph.emitter import Array
+
+
+class Raise(NamedTuple):
+    """What raising a model's opset changed: the old one, what it added, and the nodes as they were."""
+
+    opset: int
+    prefix: str
+    originals: list[tuple[int, str]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Model:
     name: str = "the model"
     # Where the external data lie, if there are any.
     folder: Path | None = None
+    raised: Raise | None = None
 
     def copy(self) -> "Model":
         proto = ModelProto()

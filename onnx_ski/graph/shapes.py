@@ -1,10 +1,11 @@
 """Types and shapes, inferred afresh and without reading any large weight."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 import onnx
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnx_ski.errors import ModelError
 from onnx_ski.graph.emitter import OWN_OPSET
@@ -36,7 +37,7 @@ def layout_of(info: ValueInfoProto) -> Layout | None:
     return Layout(dtype, shape if tensor.HasField("shape") else None)
 
 
-def skeleton(model: Model) -> ModelProto:
+def skeleton(model: Model, nodes: Sequence[NodeProto] = ()) -> ModelProto:
     """Copy the model with its large weights turned into inputs."""
     proto, graph = model.proto, model.proto.graph
     small = [model.loaded(t) for t in graph.initializer if prod(t.dims) <= _SMALL]
@@ -47,7 +48,7 @@ def skeleton(model: Model) -> ModelProto:
         if prod(tensor.dims) > _SMALL and tensor.name not in listed
     ]
     bare = helper.make_graph(
-        graph.node,
+        nodes or graph.node,
         graph.name,
         [*graph.input, *weights],
         graph.output,
@@ -63,9 +64,9 @@ def skeleton(model: Model) -> ModelProto:
     )
 
 
-def infer_layouts(model: Model) -> dict[str, Layout]:
+def infer_layouts(model: Model, nodes: Sequence[NodeProto]) -> dict[str, Layout]:
     """Infer from the inputs alone, since recorded shapes may be stale. The nodes must be sorted."""
-    bare = skeleton(model)
+    bare = skeleton(model, nodes)
     del bare.graph.value_info[:]
     del bare.graph.output[:]
     for node in bare.graph.node:
@@ -75,6 +76,8 @@ def infer_layouts(model: Model) -> dict[str, Layout]:
             node.domain, node.op_type = "", _SHAPED_LIKE[node.op_type]
             if node.op_type == "Identity":
                 del node.input[1:], node.output[1:]
+        elif node.domain == "ai.onnx.ml" and (width := _ml_width(node)):
+            _as_inputs(bare, node, width)
     if all(opset.domain for opset in bare.opset_import):
         bare.opset_import.append(helper.make_opsetid("", OWN_OPSET))
     try:
@@ -86,6 +89,30 @@ def infer_layouts(model: Model) -> dict[str, Layout]:
         info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
         layouts[tensor.name] = layout_of(info)
     return {name: layout for name, layout in layouts.items() if layout}
+
+
+def _ml_width(node: NodeProto) -> int:
+    """ONNX infers little or nothing for these, though their attributes give their width."""
+    given = {attribute.name: attribute for attribute in node.attribute}
+    if node.op_type in ("LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor"):
+        return next((given[name].i for name in ("targets", "n_targets") if name in given), 1)
+    labels = [a.strings or a.ints for name, a in given.items() if name.startswith("classlabels")]
+    count = max(map(len, labels), default=0)
+    if node.op_type == "SVMClassifier" and "prob_a" not in given and "vectors_per_class" in given:
+        return max(2, count * (count - 1) // 2)
+    return count if node.op_type.endswith("Classifier") and len(node.output) > 1 else 0
+
+
+def _as_inputs(bare: ModelProto, node: NodeProto, width: int) -> None:
+    """Declare the node's results as inputs, and leave it nothing to make."""
+    is_text = any(a.name == "classlabels_strings" and a.strings for a in node.attribute)
+    declare, (*label, scores) = helper.make_tensor_value_info, node.output
+    bare.graph.input.append(declare(scores, TensorProto.FLOAT, [None, width]))
+    for name in label:
+        bare.graph.input.append(
+            declare(name, TensorProto.STRING if is_text else TensorProto.INT64, [None])
+        )
+    node.CopyFrom(helper.make_node("Identity", node.input[:1], [f"{scores}/unused"]))
 
 
 def is_stale(recorded: Layout | None, inferred: Layout | None) -> bool:

@@ -1,81 +1,91 @@
-"""Groups a model's outputs into heads, and chooses the one that the rules are for."""
+"""Chooses the heads that rules are for, among all that a model has."""
 
-from dataclasses import replace
-from typing import get_args
+from collections.abc import Mapping, Sequence
 
+from onnx_ski.circuit.schema import Names
 from onnx_ski.errors import ModelError, counted, listing, suggestion
 from onnx_ski.graph.index import Graph
-from onnx_ski.host.head import Head, Task
-from onnx_ski.host.layers import WEIGHTED
-from onnx_ski.host.tracing import trace
+from onnx_ski.host.asked import Asked, Unreadable
+from onnx_ski.host.head import Head
+from onnx_ski.host.reading import is_classifier, read_head
+from onnx_ski.host.stems import Stem, find_stems
 
 
-def find_heads(graph: Graph, task: Task | None = None) -> list[Head]:
-    """Trace each output back. Outputs that are the same scores in another form are one head."""
-    if task not in (None, *get_args(Task)):
-        raise ModelError(f"unknown task '{task}'. {suggestion(str(task), get_args(Task))}")
-    traced = filter(None, [trace(graph, output, task == "regression") for output in graph.outputs])
-    heads: list[Head] = []
-    # A bare label comes last, since it can follow any scores and they cannot follow it.
-    for head in sorted(traced, key=lambda head: (bool(head.picks), graph.maker[head.scores])):
-        for position, earlier in enumerate(heads):
-            if merged := _merged(graph, earlier, head, task == "regression"):
-                heads[position] = merged
-                break
-        else:
-            heads += [replace(head, picks=())] if head.width else []
-    return sorted(heads, key=lambda head: min(map(graph.outputs.index, head.outputs)))
+def _tried(graph: Graph, stem: Stem, asked: Asked) -> Head | Unreadable:
+    try:
+        return read_head(graph, stem, asked)
+    except Unreadable as fault:
+        return fault
 
 
-def layers_behind(graph: Graph, name: str) -> set[int]:
-    return {index for index in graph.upstream([name]) if graph.nodes[index].op_type in WEIGHTED}
+def all_heads(graph: Graph, asked: Asked) -> dict[Stem, Head | Unreadable]:
+    """Read each stem, or say why it cannot be read. Embeddings count only if there is nothing else."""
+    stems = find_stems(graph)
+    return {stem: _tried(graph, stem, asked) for stem in [s for s in stems if s.is_final] or stems}
 
 
-def _merged(graph: Graph, first: Head, second: Head, is_regression: bool) -> Head | None:
-    follows = graph.maker[first.scores] in graph.upstream([second.scores])
-    if is_regression or layers_behind(graph, first.scores) != layers_behind(graph, second.scores):
-        if first.scores != second.scores:
-            return None
-    elif not follows and not (second.picks and second.width in (0, max(first.width, 2))):
-        return None
-    is_clearer = not first.activation and second.activation and not second.is_sealed
-    shown = second if follows and is_clearer and second.width == first.width else first
-    # One label for each row shows that these are classes, whatever made their probabilities.
-    is_exclusive = first.is_guessed and first.width > 1 and second.picks
-    return replace(
-        first,
-        outputs=tuple(sorted(first.outputs + second.outputs, key=graph.outputs.index)),
-        result=shown.result,
-        activation="Softmax" if is_exclusive else shown.activation,
-        labels=first.labels or second.labels,
-        picks=first.picks + (() if follows else second.picks),
-        later_types=first.later_types + second.later_types,
-    )
+def _named(graph: Graph, stems: Sequence[Stem], name: str) -> tuple[Stem, str]:
+    outputs = [output for stem in stems for output in stem.outputs]
+    if (index := Names(outputs).find(name)) is None:
+        raise ModelError(f"no head has the output '{name}'. {suggestion(name, outputs)}")
+    return next(stem for stem in stems if outputs[index] in stem.outputs), outputs[index]
 
 
-def choose_head(graph: Graph, name: str | None, task: Task | None, classes: int | None) -> Head:
-    heads = find_heads(graph, task)
-    if task == "regression" and name is None:
-        usual = find_heads(graph)
-        if usual and all(head.labels or "Softmax" in (head.activation or "") for head in usual):
-            raise ModelError(f"--task regression does not fit {graph.model.name}, a classifier.")
-    names = [output for head in heads for output in head.outputs]
-    if not heads:
+def choose_head(graph: Graph, asked: Asked) -> Head:
+    stems = find_stems(graph)
+    if asked.output is not None:
+        stem, output = _named(graph, stems, asked.output)
+        return read_head(graph, stem, asked._replace(output=output))
+    if not stems:
         raise ModelError(
-            f"no output of {graph.model.name} ({listing(graph.outputs)}) is one row of scores for "
-            "each example. Rules need a classifier's or a regressor's head."
+            f"no output of {graph.model.name} ({listing(graph.outputs)}) is made from its inputs. "
+            "Rules need a classifier's or a regressor's head."
         )
-    if name is not None:
-        if name not in names:
-            raise ModelError(f"no head has the output '{name}'. {suggestion(name, names)}")
-        return next(head for head in heads if name in head.outputs)
-    if task in ("regression", "binary"):
-        fitting = [head for head in heads if head.width == 1]
-    elif classes:
-        fitting = [head for head in heads if max(head.width, 2) == classes]
-    else:
-        fitting = [head for head in heads if head.width > 1 or head.activation]
-    if len(heads) > 1 and len(fitting) != 1:
-        widths = listing(f"{head.outputs[0]} ({counted(head.width, 'score')})" for head in heads)
-        raise ModelError(f"the model has several heads: {widths}. Name one with --head.")
-    return (fitting or heads)[0]
+    if asked.task == "regression" and all(is_classifier(graph, stem) for stem in stems):
+        raise ModelError(f"--task regression does not fit {graph.model.name}, a classifier.")
+    read = all_heads(graph, asked)
+    if len(read) == 1 and isinstance(only := next(iter(read.values())), Unreadable):
+        raise only
+    heads = {stem: head for stem, head in read.items() if isinstance(head, Head)}
+    gives_values = asked.task == "regression" or asked.expects_values
+    count = len(asked.names or ()) or (2 if asked.task == "binary" else 0)
+    tests = [
+        lambda stem, head: not (gives_values and is_classifier(graph, stem)),
+        lambda stem, head: (
+            count in (0, head.task.classes.count if head.is_settled else 2 * head.width)
+        ),
+        lambda stem, head: (
+            head.width == 1 if gives_values or asked.task == "binary" else head.is_settled
+        ),
+    ]
+    for test in tests:
+        if len(heads) != 1 or len(read) > 1:
+            heads = {stem: head for stem, head in heads.items() if test(stem, head)} or heads
+    if len(heads) != 1 or (
+        len(read) > 1 and not count and any(isinstance(h, Unreadable) for h in read.values())
+    ):
+        described = [
+            f"{stem.outputs[0]}"
+            + (f" ({counted(head.width, 'score')})" if isinstance(head, Head) else "")
+            for stem, head in read.items()
+        ]
+        raise ModelError(
+            f"the model has several heads: {listing(described)}. Name one with --head."
+        )
+    return next(iter(heads.values()))
+
+
+def named_heads(graph: Graph, names: Mapping[str, Sequence[str]], asked: Asked) -> tuple[Head, ...]:
+    """Read the heads that have these outputs, each with its own classes."""
+    stems, heads = find_stems(graph), dict[Stem, Head]()
+    for name, classes in names.items():
+        stem, output = _named(graph, stems, name)
+        if stem in heads:
+            raise ModelError(f"'{name}' and '{heads[stem].name}' are one head. Name it once.")
+        heads[stem] = read_head(graph, stem, asked._replace(output=output, names=tuple(classes)))
+    return tuple(heads.values())
+
+
+def has_outputs(graph: Graph, names: Sequence[str]) -> bool:
+    known = Names(graph.outputs)
+    return all(known.find(name) is not None for name in names)

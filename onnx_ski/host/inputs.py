@@ -8,11 +8,14 @@ from onnx import NodeProto
 from onnx_ski.circuit.schema import TEXT, Column, Feature, Input
 from onnx_ski.errors import ModelError, suggestion
 from onnx_ski.graph.index import Graph, attribute
-from onnx_ski.graph.shapes import layout_of
+from onnx_ski.graph.shapes import Layout, layout_of
 from onnx_ski.language.layout import Interface
 
 
-def interface(graph: Graph, scores: str, without: Collection[str] = ()) -> Interface:
+def interface(
+    graph: Graph, scores: Collection[str] = (), without: Collection[str] = ()
+) -> Interface:
+    """`scores` are what the rules change, and `without` the inputs that a patch has added."""
     inputs = []
     for given in graph.inputs:
         layout = layout_of(given)
@@ -24,33 +27,51 @@ def interface(graph: Graph, scores: str, without: Collection[str] = ()) -> Inter
             shape = (None,) if layout.shape is None else layout.shape[1:]
             inputs.append(Input(given.name, layout.dtype, shape))
 
-    def locate(name: str, position: int) -> Column:
+    def readable(name: str) -> Layout:
         layout = graph.layout(name)
         if name not in graph.live or layout is None:
             raise LookupError(
                 f"the model has no tensor '{name}'", suggestion(name, sorted(graph.live))
             )
-        if name == scores or graph.maker.get(name) in graph.downstream([scores]):
+        if name in scores or graph.maker.get(name) in graph.downstream(scores):
             raise LookupError(
                 f"'{name}' is what these rules change", "Read an earlier tensor, or another head."
             )
         if layout.dtype == TEXT:
             raise LookupError(f"'{name}' holds text", "Read a tensor of numbers.")
+        return layout
+
+    def locate(name: str, position: int) -> Column:
+        layout = readable(name)
         sizes = layout.shape[1:] if layout.shape else (None,)
-        if None not in sizes and position >= (width := prod(size or 0 for size in sizes)):
+        # Where an input's length varies, the shortest example has just one position.
+        width = prod(size or 1 for size in sizes)
+        if position >= width and None not in sizes:
             raise LookupError(
                 f"'{name}' has no column {position}", f"Its columns are 0 to {width - 1}."
             )
+        if position >= width and layout.shape and any(None in given.shape for given in inputs):
+            hint = f"Read all of it, at any length, with ':- sequence(Name, '{name}').'"
+            raise LookupError(
+                f"'{name}' varies in length, so it may have no column {position}", hint
+            )
         return Column(name, position, layout.dtype)
 
-    return Interface(tuple(inputs), _encoders(graph, inputs), locate)
+    def locate_along(name: str, position: int, count: int) -> Column:
+        layout = readable(name)
+        sizes = (layout.shape or (None, None))[1:]
+        if count == 1 and sizes:
+            return Column(name, 0, layout.dtype, "whole")
+        if len(sizes) < 2 or count not in (sizes[0], sizes[-1]):
+            hint = "List a name, or _, for each of its columns."
+            raise LookupError(f"'{name}' does not have {count} columns at each position", hint)
+        return Column(name, position, layout.dtype, "last" if sizes[-1] == count else "first")
+
+    return Interface(tuple(inputs), _encoders(graph, inputs), locate, locate_along)
 
 
 def _encoders(graph: Graph, inputs: list[Input]) -> dict[Column, Feature]:
-    """Follow each text column to the node that turns it into numbers.
-
-    Rules read that node's output, so a patch compares no strings of its own.
-    """
+    """Follow each text column to the node that turns it into numbers, which knows its values."""
     carried = {given.name: given.columns() for given in inputs if given.dtype == TEXT}
     encoders: dict[Column, Feature] = {}
     for node in graph.nodes if carried else ():

@@ -2,20 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnx import NodeProto
 
+from onnx_ski.circuit.schema import FLOATS
 from onnx_ski.errors import ModelError, closest, listing
 from onnx_ski.graph.index import Graph, attribute
-from onnx_ski.host.head import FLOATS, Head
-
-_PLAIN = {"Gemm", "FusedGemm", "MatMul"}
-_DENSE = _PLAIN | {
-    *("FusedMatMul", "MatMulInteger", "QLinearMatMul", "QGemm"),
-    *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
-}
-RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
-WEIGHTED = _DENSE | RECURRENT | {"Conv", "FusedConv", "ConvTranspose", "ConvInteger", "QLinearConv"}
+from onnx_ski.host.head import Head
+from onnx_ski.host.logits import is_in_order
+from onnx_ski.host.operators import DENSE, PLAIN_DENSE, RECURRENT, is_layer
 
 _ACTIVATIONS = {
     *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Clip", "Tanh", "Sigmoid", "Softplus"),
@@ -56,6 +52,8 @@ class Join:
     dtype: str
     # The node that takes the truths by concatenation. Without one they go in as a side product.
     node: int | None = None
+    # Whether the units of a product with positions are on the axis after the batch.
+    is_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,13 @@ class Layer:
 class Layers:
     def __init__(self, graph: Graph, head: Head) -> None:
         self.graph, self.head = graph, head
-        self._trunk = graph.upstream([head.scores])
-        self._weighted = [index for index in sorted(self._trunk) if self._is_weighted(index)]
+        # The tensor that learned rules add to.
+        self.end = head.linear or head.scores.tensor
+        self._trunk = graph.upstream([self.end])
+        self._weighted = [i for i in sorted(self._trunk) if is_layer(graph, graph.nodes[i])]
         feeding = graph.upstream(name for index in self._weighted for name in graph.reads[index])
-        is_linear = graph.nodes[graph.maker[head.scores]].op_type.startswith("Linear")
-        self._final = [] if is_linear else [i for i in self._weighted if i not in feeding]
+        is_linear = graph.nodes[graph.maker[self.end]].op_type.startswith("Linear")
+        self._final = set() if is_linear else set(self._weighted) - feeding
         self.hidden = [
             Layer(f"hidden{number}", index, self._activation(index), _framework_names(graph, index))
             for number, index in enumerate([i for i in self._weighted if i not in self._final], 1)
@@ -83,11 +83,6 @@ class Layers:
             n for i in self._trunk for n in graph.nodes[i].output if len(graph.shape(n) or ()) > 2
         ]
         self._before_pooling = graph.upstream(deep)
-
-    def _is_weighted(self, index: int) -> bool:
-        node, live = self.graph.nodes[index], self.graph.live
-        weights = node.input[3:4] if node.op_type.startswith("Q") else node.input[1:2]
-        return node.op_type in WEIGHTED and node.input[0] in live and live.isdisjoint(weights)
 
     def _activation(self, index: int) -> str:
         """Follow a layer to the end of its activation, which exporters often spell out in parts."""
@@ -113,17 +108,19 @@ class Layers:
             open_ends |= set(graph.readers[node.output[0]]) & self._trunk
         return result
 
+    @cached_property
     def output_join(self) -> Join:
         """Join at the last dense layer if the scores are just its product and a bias."""
         head, graph = self.head, self.graph
-        for index in self._final if not head.is_sealed else ():
+        is_open = head.is_plain and not head.has_positions and is_in_order(graph, head)
+        for index in sorted(self._final) if is_open else ():
             name = graph.nodes[index].output[0]
-            while name != head.scores and (node := graph.only_reader(name, "Add", "Identity")):
+            while name != self.end and (node := graph.only_reader(name, "Add", "Identity")):
                 name = node.output[0]
             is_linear = attribute(graph.nodes[index], "activation") is None
-            if name == head.scores and is_linear and self._can_widen(index):
-                return Join("output", head.scores, head.width, head.dtype, index)
-        return Join("output", head.scores, head.width, head.dtype)
+            if name == self.end and is_linear and self._can_widen(index):
+                return Join("output", self.end, head.width, head.dtype, index)
+        return Join("output", self.end, head.width, head.dtype)
 
     def _can_widen(self, index: int) -> bool:
         graph, node = self.graph, self.graph.nodes[index]
@@ -132,16 +129,21 @@ class Layers:
         is_matrix = node.op_type != "MatMul" or len(shape or ()) == 2
         if shape is None and not is_matrix:
             # Inference lost the shape. If nothing from here on changes the rank, the head tells it.
-            later = {graph.nodes[i].op_type for i in graph.downstream(node.output) & self._trunk}
-            is_matrix = later <= (_INSIDE_A_LAYER | _PLAIN) - {"ReduceMean"}
+            is_matrix = index not in self._before_reshaping and not self.head.has_positions
         return (
-            node.op_type in _PLAIN
+            node.op_type in PLAIN_DENSE
             and is_matrix
             and len(graph.shape(node.input[1]) or ()) == 2
             and not attribute(node, "transA")
             and attribute(node, "alpha", 1.0) == 1.0
             and "DequantizeLinear" not in sources
         )
+
+    @cached_property
+    def _before_reshaping(self) -> set[int]:
+        graph, keeping = self.graph, (_INSIDE_A_LAYER | PLAIN_DENSE) - {"ReduceMean"}
+        nodes = [graph.nodes[i] for i in self._trunk if graph.nodes[i].op_type not in keeping]
+        return graph.upstream(name for node in nodes for name in node.input)
 
     def dense_products(self) -> dict[str, int]:
         """For each float dense layer on a hidden matrix, its output and that matrix's width."""
@@ -158,22 +160,81 @@ class Layers:
         }
 
     def next_join(self, tensor: str) -> Join | None:
-        """Find the first dense layer after a tensor that has one row for each example."""
-        after = self.graph.downstream([tensor])
-        for index in self._weighted:
-            if index in after and index in self._final:
-                return self.output_join()
-            if (
-                index in after
-                and index not in self._before_pooling
-                and (join := self._hidden_join(index))
-            ):
-                return join
-        return self.output_join() if self.graph.maker[self.head.scores] in after else None
+        """Find the first dense layer after a tensor that has a row for each answer."""
+        found = [self._joins[index] for index in self.graph.readers[tensor] if index in self._joins]
+        return min(found, key=lambda pair: pair[0])[1] if found else None
+
+    @cached_property
+    def _joins(self) -> dict[int, tuple[int, Join]]:
+        """For each node, the first join at it or after it, found in one pass from the end."""
+        graph, weighted, joins = self.graph, set(self._weighted), dict[int, tuple[int, Join]]()
+        for index in sorted(self._trunk, reverse=True):
+            join = self.output_join if index in self._final else None
+            if index in weighted and not join and self.head.has_positions:
+                join = self._join_at_positions(index)
+            elif index in weighted and not join and index not in self._before_pooling:
+                join = self._hidden_join(index)
+            later = [
+                joins[i]
+                for name in graph.nodes[index].output
+                for i in graph.readers[name]
+                if i in joins
+            ]
+            last = (len(graph.nodes), self.output_join)
+            joins[index] = (
+                (index, join) if join else min(later, key=lambda pair: pair[0], default=last)
+            )
+        return joins
+
+    def _join_at_positions(self, index: int) -> Join | None:
+        """A layer takes truths if it has the head's positions, and nothing after it reshapes them."""
+        graph, node = self.graph, self.graph.nodes[index]
+        layout, scores = graph.layout(node.output[0]), graph.shape(self.end)
+        if node.op_type not in ("MatMul", "Conv") or not (layout and layout.shape and scores):
+            return None
+        is_first = node.op_type == "Conv"
+        units, positions = (
+            (layout.shape[1], layout.shape[2:])
+            if is_first
+            else (layout.shape[-1], layout.shape[1:-1])
+        )
+        theirs = scores[2:] if self.head.scores.axes.is_first else scores[1:-1]
+        is_alike = positions == theirs and (
+            None not in positions or index not in self._before_resampling
+        )
+        return (
+            Join("hidden", node.output[0], units, layout.dtype, None, is_first)
+            if units and is_alike
+            else None
+        )
+
+    @cached_property
+    def _before_resampling(self) -> set[int]:
+        """The nodes before any that may change how many positions there are."""
+        graph = self.graph
+
+        def keeps_positions(node: NodeProto) -> bool:
+            if node.op_type != "Conv":
+                return node.op_type in _INSIDE_A_LAYER or (
+                    is_layer(graph, node) and node.op_type == "MatMul"
+                )
+            pads, kernel = attribute(node, "pads"), (graph.shape(node.input[1]) or ())[2:]
+            spans = (
+                [a + b + 1 for a, b in zip(pads, pads[len(kernel) :])]
+                if pads
+                else [1] * len(kernel)
+            )
+            steps = [*attribute(node, "strides", ()), *attribute(node, "dilations", ())]
+            return spans == list(kernel) and set(steps) <= {1}
+
+        nodes = [graph.nodes[i] for i in self._trunk if graph.nodes[i].output[0] in graph.valued]
+        return graph.upstream(
+            name for node in nodes if not keeps_positions(node) for name in node.input
+        )
 
     def _hidden_join(self, index: int) -> Join | None:
         graph, node = self.graph, self.graph.nodes[index]
-        if node.op_type not in _DENSE or (
+        if node.op_type not in DENSE or (
             attribute(node, "activation") and not self._can_widen(index)
         ):
             return None
@@ -204,15 +265,13 @@ class Layers:
         elif owners:
             tensor = owners[-1].activation
         elif at == "output" or is_final:
-            tensor = self.head.scores
+            tensor = self.end
         elif named:
             tensor = graph.nodes[named[0]].output[0]
         else:
             raise self._unusable(f"the model has no layer, node or tensor '{at}'", at)
-        if tensor == self.head.scores or graph.maker.get(tensor) in graph.downstream(
-            [self.head.scores]
-        ):
-            return "output", self.head.scores
+        if tensor == self.end or graph.maker.get(tensor) in graph.downstream([self.end]):
+            return "output", self.end
         if self.next_join(tensor) is None or tensor not in graph.live:
             raise self._unusable(f"'{at}' does not lead to the head '{self.head.outputs[0]}'", "")
         return next((layer.name for layer in self.hidden if layer.activation == tensor), at), tensor

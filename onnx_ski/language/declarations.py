@@ -3,12 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnx_ski.errors import suggestion
-from onnx_ski.language import limits
-from onnx_ski.language.source import Source
+from onnx_ski import limits
+from onnx_ski.circuit.schema import TEXT
+from onnx_ski.errors import listing, suggestion
 from onnx_ski.language.syntax import LIST, Compound, Number, Term, Variable, constant, spelled
+from onnx_ski.source import Source
+
+
+class Count(NamedTuple):
+    """An `at_most` or an `at_least`, and the declaration that it was read from."""
+
+    limit: int
+    classes: tuple[Term, ...]
+    term: Compound
 
 
 @dataclass
@@ -22,7 +31,19 @@ class Declarations:
     aliases: dict[str, tuple[str, ...]] = field(default_factory=dict)
     scales: dict[str | None, float] = field(default_factory=dict)
     tensors: dict[str, tuple[str, int]] = field(default_factory=dict)
-    side_inputs: list[str] = field(default_factory=list)
+    side_inputs: dict[str, str] = field(default_factory=dict)
+    # Each sequence's tensor, and which of how many columns it is at each position.
+    sequences: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+    mask: str | None = None
+    tables: dict[str, str] = field(default_factory=dict)
+    exposed: list[Compound] = field(default_factory=list)
+    # The classes of several heads, by the name of an output of each.
+    heads: dict[str, list[str]] = field(default_factory=dict)
+    outputs: list[str] | None = None
+    counts: list[Count] = field(default_factory=list)
+    goal_scales: list[tuple[Term, float]] = field(default_factory=list)
+    threshold: float | None = None
+    say: float | None = None
     trainable: list[Compound] = field(default_factory=list)
     # Where each feature, and each kind of declaration, is first mentioned.
     offsets: dict[str, int] = field(default_factory=dict)
@@ -85,26 +106,79 @@ def _values(term: Term, terms: tuple[Term, ...]) -> tuple[str, ...]:
 
 
 def _features(found: Declarations, names: Term) -> None:
-    if found.features is not None:
-        raise _Fault(names, "features are already declared")
-    found.features, named = [], []
+    features, named = list[str | None](), []
     for item in _items(names):
         if isinstance(item, Compound) and (item.name, len(item.args)) == ("unused", 1):
-            found.features += [None] * _whole(item.args[0], 1)
+            features += [None] * _whole(item.args[0], 1)
         elif _name(item) == "_":
-            found.features.append(None)
+            features.append(None)
         else:
-            found.features.append(_name(item))
+            features.append(_name(item))
             named.append(item)
-        if len(found.features) > limits.COLUMNS:
+        if len(features) > limits.COLUMNS:
             raise _Fault(item, f"more columns than the limit of {limits.COLUMNS:,}")
     _distinct(tuple(named))
+    _once(found, "features", names, features)
 
 
-def _classes(found: Declarations, names: Term) -> None:
-    if found.classes is not None:
-        raise _Fault(names, "classes are already declared")
-    found.classes = _distinct(_items(names))
+def _classes(found: Declarations, first: Term, second: Term | None = None) -> None:
+    listed = _distinct(_items(second or first))
+    if (found.heads and not second) or (
+        second and (found.classes or found.heads.setdefault(_name(first), listed) != listed)
+    ):
+        raise _Fault(first, "classes are already declared")
+    if second:
+        found.offsets.setdefault(_name(first), first.start)
+    else:
+        _once(found, "classes", first, listed)
+
+
+def _once(found: Declarations, name: str, term: Term, value: object) -> None:
+    """Saying the same again does no harm, and happens when one file is added to another."""
+    if getattr(found, name) not in (None, value):
+        raise _Fault(
+            term, f"{name} {'are' if name.endswith('s') else 'is'} already declared in another way"
+        )
+    setattr(found, name, value)
+
+
+def _threshold(found: Declarations, probability: Term) -> None:
+    if not 0 < _number(probability) < 1:
+        raise _Fault(probability, "a threshold is between 0 and 1")
+    _once(found, "threshold", probability, _number(probability))
+
+
+def _say(found: Declarations, say: Term) -> None:
+    if not 0 <= _number(say) <= 1e6:
+        raise _Fault(say, "a say is zero or more")
+    _once(found, "say", say, _number(say))
+
+
+def _table(found: Declarations, name: Term, file: Term) -> None:
+    if isinstance(name, Variable) or _name(name) in found.tables:
+        raise _Fault(name, "a table needs a name of its own, in lower case")
+    found.offsets[f":- table {_name(name)}"] = file.start
+    found.tables[_name(name)] = _name(file)
+
+
+def _expose(found: Declarations, helpers: Term) -> None:
+    for helper in _items(helpers):
+        if not isinstance(helper, Compound) or helper.args:
+            raise _Fault(helper, "expected the name of a helper with no arguments")
+        found.exposed.append(helper)
+
+
+def _sequence(found: Declarations, names: Term, tensor: Term) -> None:
+    items = _items(names)
+    for position, item in enumerate(items):
+        if _name(item) != "_":
+            found.sequences[_subjects(found, item)[0]] = (_name(tensor), position, len(items))
+
+
+def _count(term: Compound) -> Count:
+    classes = _items(term.args[1])
+    _distinct(classes)
+    return Count(_whole(term.args[0], 0), classes, term)
 
 
 def _one_hot(found: Declarations, name: Term, values: Term, option: Term | None = None) -> None:
@@ -152,6 +226,9 @@ def _scale(found: Declarations, first: Term, second: Term | None = None) -> None
     width = first if second is None else second
     if not 1e-30 < _number(width) < 1e30:
         raise _Fault(width, "a scale is above zero and below 1e30")
+    if isinstance(first, Compound) and first.args and first.name != LIST:
+        found.goal_scales.append((first, _number(width)))
+        return
     for name in [None] if second is None else _subjects(found, first):
         found.scales[name] = _number(width)
 
@@ -162,8 +239,16 @@ def _tensor(found: Declarations, names: Term, tensor: Term, position: Term | Non
         found.tensors[name] = (_name(tensor), first + offset)
 
 
-def _side_input(found: Declarations, names: Term) -> None:
-    found.side_inputs += _subjects(found, names)
+_SIDE_TYPES = {"float32": "float32", "float64": "float64", "int64": "int64", "text": TEXT}
+
+
+def _side_input(found: Declarations, names: Term, dtype: Term | None = None) -> None:
+    if dtype is not None and _name(dtype) not in _SIDE_TYPES:
+        raise _Fault(dtype, f"a side input is one of {listing(_SIDE_TYPES)}")
+    for name in _subjects(found, names):
+        own = _SIDE_TYPES[_name(dtype)] if dtype else "float32"
+        if found.side_inputs.setdefault(name, own) != own:
+            raise _Fault(names, f"'{name}' is already a side input of another type")
 
 
 def _trainable(found: Declarations, predicates: Term) -> None:
@@ -177,9 +262,9 @@ def _trainable(found: Declarations, predicates: Term) -> None:
 
 
 # Each declaration: how it is read, how many arguments it takes, and an example for messages.
-_FORMS: dict[str, tuple[Callable[..., None], tuple[int, ...], str]] = {
+_FORMS: dict[str, tuple[Callable[..., None] | None, tuple[int, ...], str]] = {
     "features": (_features, (1,), "features([Age, Sex, _, unused(3)])"),
-    "classes": (_classes, (1,), "classes([deny, approve])"),
+    "classes": (_classes, (1, 2), "classes([deny, approve])"),
     "one_hot": (_one_hot, (2, 3), "one_hot(Sex, [female, male])"),
     "coded": (_coded, (2,), "coded(Suit, [hearts = 1, spades, diamonds, clubs])"),
     "standardised": (_standardised, (3,), "standardised(Age, 38.5816, 13.6402)"),
@@ -187,7 +272,20 @@ _FORMS: dict[str, tuple[Callable[..., None], tuple[int, ...], str]] = {
     "alias": (_alias, (2,), "alias(y, [c, t])"),
     "scale": (_scale, (1, 2), "scale(Income, 5000)"),
     "tensor": (_tensor, (2, 3), "tensor(Striped, 'concepts', 4)"),
-    "side_input": (_side_input, (1,), "side_input(Age)"),
+    "side_input": (_side_input, (1, 2), "side_input(Account, int64)"),
+    "sequence": (_sequence, (2,), "sequence(Ids, 'input_ids')"),
+    "mask": (lambda found, name: _once(found, "mask", name, _name(name)), (1,), "mask('valid')"),
+    "table": (_table, (2,), "table(blocked, 'blocked.csv')"),
+    "expose": (_expose, (1,), "expose(refer)"),
+    "outputs": (
+        lambda found, names: _once(found, "outputs", names, _distinct(_items(names))),
+        (1,),
+        "outputs([North, South, Total])",
+    ),
+    "at_most": (None, (2,), "at_most(1, [red, amber, green])"),
+    "at_least": (None, (2,), "at_least(1, [red, amber, green])"),
+    "threshold": (_threshold, (1,), "threshold(0.2)"),
+    "say": (_say, (1,), "say(0.5)"),
     "trainable": (_trainable, (1,), "trainable([stretched, class(approve)])"),
     "ordered": (lambda found: setattr(found, "ordered", True), (0,), "ordered"),
     "unordered": (lambda found: setattr(found, "ordered", False), (0,), "unordered"),
@@ -207,7 +305,10 @@ def read_declarations(source: Source, terms: list[Term]) -> Declarations:
         try:
             if len(term.args) not in arities:
                 raise _Fault(term, f"wrong number of arguments for {term.name}")
-            read(found, *term.args)
+            if read is None:
+                found.counts.append(_count(term))
+            else:
+                read(found, *term.args)
         except _Fault as fault:
             culprit, message = fault.args
             raise source.error(culprit.start, message, f"For example:  :- {example}.") from None

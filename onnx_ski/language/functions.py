@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations, pairwise
 
-from onnx_ski.circuit.circuit import COMPARISONS, Circuit, Node
+from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.operations import COMPARISONS, Node
 
 Literal = tuple[Node, bool]
 Case = tuple[Node, Node]  # a guard, and the number given where it holds
@@ -17,7 +18,7 @@ _STEPS = 200_000
 
 
 def is_function(
-    circuit: Circuit, guards: Sequence[Node], results: Sequence[Sequence[object]]
+    circuit: Builder, guards: Sequence[Node], results: Sequence[Sequence[object]]
 ) -> bool:
     """Whether any two guards that can hold together give the same results."""
     if _is_lookup(circuit, guards):
@@ -32,7 +33,7 @@ def is_function(
     return True
 
 
-def selection(circuit: Circuit, cases: Sequence[Case]) -> Case:
+def selection(circuit: Builder, cases: Sequence[Case]) -> Case:
     """Merge the cases of a function. One that spells out a minimum or a maximum becomes that."""
     values = [value for _, value in cases]
     for op, direction in (("least", 1), ("greatest", -1)):
@@ -46,16 +47,16 @@ def selection(circuit: Circuit, cases: Sequence[Case]) -> Case:
     return circuit.any_of([guard for guard, _ in cases]), circuit.first(cases)
 
 
-def _conjuncts(circuit: Circuit, guard: Node) -> tuple[Node, ...]:
+def _conjuncts(circuit: Builder, guard: Node) -> tuple[Node, ...]:
     return circuit.args[guard] if circuit.ops[guard] == "and" else (guard,)
 
 
-def _bounds(circuit: Circuit, guard: Node) -> set[tuple[Node, ...]]:
+def _bounds(circuit: Builder, guard: Node) -> set[tuple[Node, ...]]:
     goals = _conjuncts(circuit, guard)
     return {circuit.args[goal] if circuit.ops[goal] == "at_most" else () for goal in goals}
 
 
-def _is_lookup(circuit: Circuit, guards: Sequence[Node]) -> bool:
+def _is_lookup(circuit: Builder, guards: Sequence[Node]) -> bool:
     """Recognise a table of facts in linear time: the same keys, each row with its own values."""
     subjects, rows = set(), set()
     for guard in guards:
@@ -63,6 +64,8 @@ def _is_lookup(circuit: Circuit, guards: Sequence[Node]) -> bool:
         for goal in _conjuncts(circuit, guard):
             if goal in circuit.rivals:
                 row[circuit.rivals[goal]] = goal
+            elif circuit.ops[goal] == "text_is":
+                row[circuit.args[goal]] = goal
             elif circuit.ops[goal] == "equal":
                 for key, other in (circuit.args[goal], circuit.args[goal][::-1]):
                     if circuit.value(other) is not None:
@@ -73,7 +76,7 @@ def _is_lookup(circuit: Circuit, guards: Sequence[Node]) -> bool:
 
 
 class _Prover:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(self, circuit: Builder) -> None:
         self.circuit = circuit
         self.steps = _STEPS
 
@@ -108,7 +111,10 @@ class _Prover:
     def _conflict(self, known: dict[Node, bool], same: Case | None) -> bool:
         circuit = self.circuit
         groups = [circuit.rivals[n] for n, held in known.items() if held and n in circuit.rivals]
-        if len(set(groups)) < len(groups):
+        texts = [
+            circuit.args[n] for n, held in known.items() if held and circuit.ops[n] == "text_is"
+        ]
+        if len({*groups, *texts}) < len(groups) + len(texts):
             return True
         facts = [(circuit.ops[node], circuit.args[node], held) for node, held in known.items()]
         half = circuit.constant(0.5)

@@ -2,14 +2,15 @@
 
 import re
 
+from onnx_ski.language.context import Context
 from onnx_ski.language.program import Program
-from onnx_ski.language.syntax import Compound, Variable, subterms, variables
+from onnx_ski.language.syntax import Compound, Quoted, Variable, constant, subterms, variables
 
 
 def apparent_features(program: Program) -> list[str]:
     """List the variables of the longest head, then those that nothing in their clause can bind."""
     names: list[str] = []
-    for position in range(max(len(clause.head.args) for clause in program.rules) - 1):
+    for position in range(max([len(clause.head.args) for clause in program.rules], default=0) - 1):
         terms = [c.head.args[position] for c in program.rules if position < len(c.head.args) - 1]
         names += [t.name for t in terms if isinstance(t, Variable) and t.name != "_"][:1]
     suffixes = {re.sub(r"^.*?([_\d]*)$", r"\1", name) for name in names}
@@ -22,17 +23,58 @@ def apparent_features(program: Program) -> list[str]:
             for goal in subterms(*clause.goals):
                 if isinstance(goal, Compound) and goal.name == "is":
                     own.update(variables(*goal.args[:1]))
+                elif isinstance(goal, Compound) and goal.name in program.declarations.tables:
+                    # The first column is taken for the key, and the others for what it gives.
+                    own.update(variables(*goal.args[1:]))
                 elif (
                     isinstance(goal, Compound) and (goal.name, len(goal.args)) in program.predicates
                 ):
                     own.update(_outputs(program, goal))
+                elif isinstance(goal, Compound) and goal.name == "predicted":
+                    own.update(variables(*goal.args))
+            if is_rule and isinstance(clause.head.args[-1], Variable):
+                own.add(clause.head.args[-1].name)
             names += [name for name in variables(clause.head, *clause.goals) if name not in own]
     declared = program.declarations
-    return [
-        n
-        for n in dict.fromkeys(names)
-        if n not in declared.side_inputs and n not in declared.tensors
-    ]
+    others = {
+        *declared.side_inputs,
+        *declared.tensors,
+        *declared.sequences,
+        *(declared.outputs or ()),
+    }
+    return [name for name in dict.fromkeys(names) if name not in others]
+
+
+def apparent_texts(program: Program, context: Context) -> set[str]:
+    """Find the variables that some goal sets beside a double-quoted string, or a table's text."""
+    goals = [goal for group in program.predicates.values() for c in group for goal in c.goals]
+    found, tables = set[str](), program.declarations.tables
+    for goal in (goal for goal in subterms(*goals) if isinstance(goal, Compound)):
+        if goal.name in ("=", "\\=", "member", "in", "not_in") and any(
+            isinstance(constant(term), Quoted) for term in subterms(*goal.args)
+        ):
+            found.update(variables(*goal.args))
+        elif goal.name in tables and context.facts:
+            found.update(
+                variables(
+                    *[
+                        arg
+                        for column, arg in enumerate(goal.args)
+                        if _holds_text(context, tables[goal.name], column)
+                    ]
+                )
+            )
+    return found
+
+
+def _holds_text(context: Context, file: str, column: int) -> bool:
+    try:
+        facts = context.facts(file)  # type: ignore[misc]
+        texts = facts.texts(column)[:100] if column < facts.width else ()
+    except FileNotFoundError:
+        return False
+    # A bad cell among numbers is for the compiler to report.
+    return 2 * sum(not re.fullmatch(r"[-+\d.,eE]+", text) for text in texts) > len(texts)
 
 
 def _outputs(program: Program, call: Compound) -> list[str]:

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from onnx_ski import limits
 from onnx_ski.circuit.schema import TEXT, Column, Feature, Input, Names, Schema
 from onnx_ski.errors import RuleError, counted, listing, suggestion
-from onnx_ski.language import limits
 from onnx_ski.language.program import Program
 
 # Wider inputs, such as images, get features only where the rules name them.
 _WIDEST_TABLE = 10_000
+
+
+class WrongWidth(RuleError):
+    """The features do not fill the model's columns. `cause` says so, without any advice."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,8 @@ class Interface:
     encoders: Mapping[Column, Feature] = field(default_factory=dict)
     # Finds a column of any tensor, or raises LookupError with the reason.
     locate: Callable[[str, int], Column] | None = None
+    # The same for one of several columns at each position of a tensor.
+    locate_along: Callable[[str, int, int], Column] | None = None
 
 
 def lay_out(program: Program, host: Interface | None, names: Sequence[str | None] | None) -> Schema:
@@ -36,13 +47,19 @@ def lay_out(program: Program, host: Interface | None, names: Sequence[str | None
         names = declared.features
     if host is None:
         width = sum(f.width for f in _described(program, names or []))
-        host = Interface((Input("features", "float32", (width,)),) if width else ())
+        sequences = {t: (None, n)[: 1 + (n > 1)] for t, _, n in declared.sequences.values()}
+        sequences |= {declared.mask: (None,)} if declared.mask else {}
+        own = [Input("features", "float32", (width,))] if width else []
+        host = Interface((*own, *(Input(t, "float32", shape) for t, shape in sequences.items())))
+        names = names or None
     if names is None:
         inputs, features = host.inputs, _from_input_names(program, host)
     else:
         inputs, features = _over_inputs(program, host, _described(program, names))
     side_inputs, extras = _extras(program, host)
-    schema = Schema(inputs, (*features, *extras), tuple(side_inputs), declared.aliases)
+    features = [*features, *extras, *_sequences(program, host)]
+    mask = _mask(program, host)
+    schema = Schema(inputs, tuple(features), tuple(side_inputs), declared.aliases, mask)
     _check_names(program, schema)
     return schema
 
@@ -120,7 +137,7 @@ def _over_inputs(
     takes = listing(f"{given.name} ({given.width or 'any number'})" for given in inputs)
     message = f"the features fill {counted(width, 'column')}, but the model takes {takes}"
     hint = "List every column in the model's order, with _ for one that the rules do not use."
-    raise _error(program, ":- features", message, hint)
+    raise WrongWidth(str(_error(program, ":- features", message, hint)), message)
 
 
 def _placed(
@@ -132,7 +149,7 @@ def _placed(
         span = tuple(columns[start : start + (1 if is_text else feature.width)])
         start += len(span)
         if is_text:
-            encoder = host.encoders.get(span[0], Feature())
+            encoder = host.encoders.get(span[0], Feature(values=feature.values))
             placed.append(replace(encoder, name=feature.name, columns=span))
         elif start + len(features) - len(placed) - 1 > len(columns):
             message = f"'{feature.name}' needs {feature.width} columns, more than the model has"
@@ -148,7 +165,8 @@ def _extras(program: Program, host: Interface) -> tuple[list[Input], list[Featur
     side_inputs, features = [], []
     for name in [*declared.side_inputs, *declared.tensors]:
         described = _described(program, [name])
-        width = sum(feature.width for feature in described)
+        is_text = declared.side_inputs.get(name) == TEXT
+        width = len(described) if is_text else sum(feature.width for feature in described)
         if name in declared.tensors and host.locate:
             tensor, first = declared.tensors[name]
             try:
@@ -157,9 +175,32 @@ def _extras(program: Program, host: Interface) -> tuple[list[Input], list[Featur
                 raise _error(program, name, *error.args) from None
             features += [replace(f, columns=()) for f in _placed(program, host, described, columns)]
         else:
-            side_inputs.append(Input(name, "float32", (width,)))
+            side_inputs.append(Input(name, declared.side_inputs.get(name, "float32"), (width,)))
             features += _placed(program, host, described, side_inputs[-1].columns())
     return side_inputs, features
+
+
+def _along(program: Program, host: Interface, subject: str, *where: Any) -> Column:
+    if host.locate_along is None:
+        tensor, position, count = where
+        return Column(tensor, position, "float32", "last" if count > 1 else "whole")
+    try:
+        return host.locate_along(*where)
+    except LookupError as error:
+        raise _error(program, subject, *error.args) from None
+
+
+def _sequences(program: Program, host: Interface) -> list[Feature]:
+    return [
+        replace(_described(program, [name])[0], reads=(_along(program, host, name, *where),))
+        for name, where in program.declarations.sequences.items()
+    ]
+
+
+def _mask(program: Program, host: Interface) -> Column | None:
+    usual = [g.name for g in host.inputs if g.name == "attention_mask" and len(g.shape) == 1]
+    name = program.declarations.mask or next(iter(usual), None)
+    return _along(program, host, ":- mask", name, 0, 1) if name else None
 
 
 def _check_names(program: Program, schema: Schema) -> None:
@@ -169,6 +210,8 @@ def _check_names(program: Program, schema: Schema) -> None:
             raise _error(program, name, f"two features are called '{name}'", "Rename one.")
         seen.add(name)
     declared = program.declarations
+    for name in seen.intersection(declared.outputs or ()):
+        raise _error(program, ":- outputs", f"'{name}' is a feature too", "Rename one.")
     known = Names([*seen, *{feature.run for feature in schema.features}])
     for name in [*declared.encodings, *declared.runs, *filter(None, declared.scales)]:
         if known.find(name) is None:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken
 
+from onnx_ski import limits
 from onnx_ski.errors import RuleError
-from onnx_ski.language import limits
-from onnx_ski.language.source import Source
 from onnx_ski.language.syntax import (
     AND,
     IF_THEN,
@@ -20,10 +19,12 @@ from onnx_ski.language.syntax import (
     Clause,
     Compound,
     Number,
+    Quoted,
     Term,
     Variable,
     constant,
 )
+from onnx_ski.source import Source
 
 _SPELLINGS = {
     "==": "=",
@@ -152,7 +153,10 @@ class _TreeBuilder(Transformer[Token, Parsed]):
         return Number(value, parts[0].start_pos, parts[0].end_pos)
 
     def quoted(self, parts: list[Any]) -> Term:
-        return Compound(_unquoted(parts[0]), (), parts[0].start_pos, parts[0].end_pos)
+        token, name = parts[0], _unquoted(parts[0])
+        return Compound(
+            Quoted(name) if token[0] == '"' else name, (), token.start_pos, token.end_pos
+        )
 
     def call(self, parts: list[Any]) -> Term:
         token, _, *args, close = parts

@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
+from onnx_ski import limits
 from onnx_ski.errors import RuleError, closest, counted, listing, suggestion
-from onnx_ski.language import limits
 from onnx_ski.language.declarations import Declarations, read_declarations
 from onnx_ski.language.parser import parse
-from onnx_ski.language.source import Source
 from onnx_ski.language.syntax import (
     AND,
     ARITHMETIC,
     COMPARISONS,
+    FUNCTIONS,
     IF_THEN,
     LIST,
     NOT,
@@ -25,6 +26,7 @@ from onnx_ski.language.syntax import (
     spelled,
     subterms,
 )
+from onnx_ski.source import Source
 
 OUTER = ("class", "output")
 GUARANTEES = ("always", "never")
@@ -33,6 +35,8 @@ CONNECTIVES = frozenset({AND, OR, NOT, IF_THEN})
 BUILT_IN = {"true": 0, "false": 0, "fail": 0, "call": 1, "is": 2, "in": 2, "not_in": 2, "member": 2}
 BUILT_IN |= dict.fromkeys(COMPARISONS, 2)
 _RESERVED = {*BUILT_IN, *CONNECTIVES, *ARITHMETIC, LIST}
+# These yield to a helper or a table of the same name.
+YIELDING = {"missing": 1, "predicted": 1, "contains": 2, "last": 2, "previous": 1, "next": 1}
 
 
 @dataclass(frozen=True)
@@ -46,28 +50,63 @@ class Program:
     # The first clause of each helper that no rule reaches.
     unused: list[Clause] = field(default_factory=list)
 
+    def read_as_written(self) -> list[Clause]:
+        """List the helpers' clauses that a guarantee, a weighted clause or an output calls."""
+        calls, fixed = (
+            _calls(self),
+            {c.start for c in self.rules if c.head.name in GUARANTEES or c.weight is not None},
+        )
+        roots = {
+            _predicate(call)
+            for made in calls.values()
+            for caller, call in made
+            if caller.start in fixed
+        }
+        roots |= {(helper.name, 0) for helper in self.declarations.exposed}
+        return [
+            clause
+            for predicate in _reached(roots, calls)
+            for clause in self.predicates.get(predicate, ())
+        ]
+
     def text_of(self, clause: Clause) -> str:
         return self.source.text[clause.start : clause.end]
 
     @property
     def is_regression(self) -> bool:
         """Whether the heads are values or bounds. This matters only where no model can tell."""
-        return self.declarations.classes is None and any(map(_gives_value, self.rules))
+        declared = self.declarations
+        if declared.classes or declared.heads:
+            return False
+        return bool(declared.outputs) or any(map(_gives_value, self.rules))
+
+    @property
+    def has_rules(self) -> bool:
+        declared = self.declarations
+        return bool(self.rules or declared.counts or declared.exposed or declared.say is not None)
+
+    def defines(self, name: str) -> bool:
+        return name in self.declarations.tables or name in self._names
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.predicates)
 
     def require_rules(self) -> None:
-        if not self.rules:
+        if not self.has_rules:
             name = self.source.name
             raise RuleError(f"{name} has no rule. Write one, as in  class(a) :- X > 1.")
 
     def undefined(self, call: Compound) -> RuleError:
         """Explain a call that no clause answers."""
         arities = [arity for name, arity in self.predicates if name == call.name]
-        if arities or call.name in BUILT_IN:
-            arity = arities[0] if arities else BUILT_IN[call.name]
+        if arities or call.name in BUILT_IN | YIELDING:
+            arity = arities[0] if arities else (BUILT_IN | YIELDING)[call.name]
             message = f"'{call.name}' takes {counted(arity, 'argument')}, not {len(call.args)}"
             hint = f"Call it as {call.name}/{arity}, or define {call.name}/{len(call.args)}."
             return self.source.error(call.start, message, hint)
-        known = [name for name, _ in self.predicates] + ["member", "abs", "min", "max"]
+        known = [*self._names, *self.declarations.tables, "member", "abs", "min", "max"]
+        known += [*YIELDING, *FUNCTIONS]
         hint = suggestion(call.name, known, "Define it with a clause of its own.")
         return self.source.error(call.start, f"undefined predicate '{call.name}'", hint)
 
@@ -77,14 +116,16 @@ def read_program(source: Source) -> Program:
         clauses, terms = parse(source)
         declarations = read_declarations(source, terms)
         predicates: dict[Predicate, list[Clause]] = {}
+        clauses = [_spelt_out(clause) for clause in clauses]
         for clause in clauses:
-            _check_head(source, clause)
+            _check_head(source, clause, declarations)
             predicates.setdefault(clause.predicate, []).append(clause)
         calls = _calls(Program(source, declarations, predicates))
     outer = _outer_relation(source, predicates, calls)
     _refuse_recursion(source, predicates, calls, outer)
     rules = [c for c in clauses if c.predicate == outer or c.head.name in GUARANTEES]
-    used = _reached({clause.predicate for clause in rules}, calls)
+    exposed = {(helper.name, 0) for helper in declarations.exposed}
+    used = _reached({clause.predicate for clause in rules} | exposed, calls)
     for clause in clauses:
         if clause.weight is not None and clause.predicate != outer:
             hint = "Only a clause of the outer relation, such as class(a), takes one."
@@ -93,8 +134,18 @@ def read_program(source: Source) -> Program:
     return Program(source, declarations, predicates, outer, rules, unused)
 
 
-def _check_head(source: Source, clause: Clause) -> None:
+def _spelt_out(clause: Clause) -> Clause:
+    """`2 :: output :- …` adds to each value, and is short for `2 :: output(output) :- …`."""
     head = clause.head
+    if clause.weight is None or head.args or head.name != "output":
+        return clause
+    return clause._replace(head=head._replace(args=(head,)))
+
+
+def _check_head(source: Source, clause: Clause, declared: Declarations) -> None:
+    head = clause.head
+    if head.name in declared.tables:
+        raise source.error(head.start, f"'{head.name}' is a table", "Add the row to its file.")
     if head.name in _RESERVED:
         raise source.error(head.start, f"'{head.name}' is built in", "Choose another name.")
     if head.name in ("features", "classes") and not clause.goals and len(head.args) == 1:
@@ -111,8 +162,10 @@ def _gives_value(clause: Clause) -> bool:
         goals = [goal for goal in subterms(*clause.goals) if isinstance(goal, Compound)]
         results = [goal.args[0] for goal in goals if goal.name == "is" and goal.args]
         return any(isinstance(result, Variable) and result.name == last.name for result in results)
+    if any(isinstance(term, Compound) and term.name == "probability" for term in subterms(last)):
+        return False
     value = constant(last)
-    return value is None or (isinstance(value, float) and not value.is_integer())
+    return value in (None, "output") or (isinstance(value, float) and not value.is_integer())
 
 
 Calls = dict[Predicate, list[tuple[Clause, Compound]]]
@@ -125,6 +178,8 @@ def _predicate(call: Compound) -> Predicate:
 def _calls(program: Program) -> Calls:
     """Find every call, checking on the way that each is to something defined."""
     calls: Calls = defaultdict(list)
+    known = {*_RESERVED, *program.declarations.tables}
+    known |= {name for name in (*YIELDING, *FUNCTIONS) if not program.defines(name)}
     for predicate, clauses in program.predicates.items():
         for clause in clauses:
             stack = [(goal, True) for goal in clause.goals]
@@ -138,9 +193,9 @@ def _calls(program: Program) -> Calls:
                     # An atom in an argument may be a goal that is passed on, or just a value.
                     if term.args or is_goal or term.name != clause.head.name:
                         calls[predicate].append((clause, term))
-                elif term.args and term.name not in _RESERVED:
+                elif term.args and term.name not in known:
                     raise program.undefined(term)
-                inside = is_goal and term.name in CONNECTIVES
+                inside = is_goal and term.name in (*CONNECTIVES, "previous", "next")
                 stack += [(arg, inside) for arg in term.args if isinstance(arg, Compound)]
     return calls
 

@@ -5,19 +5,29 @@ remembered by their arguments, so a helper is unfolded once however often it is 
 """
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from onnx_ski.circuit.circuit import Circuit, Node
+import numpy as np
+
+from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.circuit import FALSE
+from onnx_ski.circuit.classes import NAME_THE_CLASSES
+from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.schema import Schema
-from onnx_ski.language import syntax
+from onnx_ski.language import positions, syntax
+from onnx_ski.language.context import Context
 from onnx_ski.language.functions import is_function, selection
-from onnx_ski.language.program import BUILT_IN, Program
+from onnx_ski.language.program import BUILT_IN, YIELDING, Program
 from onnx_ski.language.solutions import Bindings, Solution, add_early, merged
-from onnx_ski.language.syntax import Clause, Compound, Number, Term, Variable, variables
-from onnx_ski.language.terms import Terms
-from onnx_ski.language.values import Value
+from onnx_ski.language.syntax import Clause, Compound, Number, Quoted, Term, Variable, variables
+from onnx_ski.language.tables import Tables
+from onnx_ski.language.terms import Terms, Unbound
+from onnx_ski.language.values import ClassName, Value
 
 Arguments = tuple[Value | None, ...]  # None is an output argument
+# Past this many items, one lookup is cheaper than a comparison for each.
+_SHORT_LIST = 16
 
 
 class Answer(NamedTuple):
@@ -26,8 +36,12 @@ class Answer(NamedTuple):
 
 
 class Resolver(Terms):
-    def __init__(self, program: Program, schema: Schema, circuit: Circuit) -> None:
-        super().__init__(program, schema, circuit)
+    def __init__(
+        self, program: Program, schema: Schema, circuit: Builder, context: Context
+    ) -> None:
+        super().__init__(program, schema, circuit, context)
+        # Whether a rule's class is still unknown, so that no negation can be sure of it.
+        self.seeks_class = False
         # The goal that each truth first came from, to name it in reports.
         self.origins: dict[Node, Term] = {}
         self._answers: dict[tuple[str, Arguments], list[Answer]] = {}
@@ -46,6 +60,16 @@ class Resolver(Terms):
             "is": self._comparison,
             **dict.fromkeys(syntax.COMPARISONS, self._comparison),
         }
+        yielding: dict[str, Callable[[Compound, Bindings], list[Solution]]] = {
+            "missing": self._missing,
+            "predicted": self._predicted,
+            **dict.fromkeys(("previous", "next"), partial(positions.neighbour, self)),
+            **dict.fromkeys(("contains", "last"), partial(positions.occurrence, self)),
+        }
+        self._yielding = {
+            name: form for name, form in yielding.items() if not program.defines(name)
+        }
+        self._forms |= dict.fromkeys(program.declarations.tables, Tables(self).solve)
 
     def solve(self, goal: Term, bindings: Bindings) -> list[Solution]:
         self.spend(goal)
@@ -59,8 +83,12 @@ class Resolver(Terms):
                 return self._forms[goal.name](goal, bindings)
             if (goal.name, len(goal.args)) in self.program.predicates:
                 return self._call(goal, bindings)
+            if goal.args and goal.name in self._yielding:
+                if len(goal.args) != YIELDING[goal.name]:
+                    raise self.program.undefined(goal)
+                return self._yielding[goal.name](goal, bindings)
         value = self.values.named(self.evaluate(goal, bindings))
-        if isinstance(value, str):
+        if isinstance(value, str) and not isinstance(value, ClassName):
             atom = Compound(value, (), goal.start, goal.end)
             if value in self._forms or (value, 0) in self.program.predicates:
                 return self.solve(atom, bindings)
@@ -88,7 +116,7 @@ class Resolver(Terms):
                 Solution(before.truths + self._noted(goal, after.truths), after.bindings)
                 for before in solutions
                 for after in self.solve(goal, before.bindings)
-                if self.circuit.false not in after.truths
+                if FALSE not in after.truths
             ]
             if len(solutions) > 1:
                 self.spend(goal, len(solutions) * (1 + len(todo) // 8))
@@ -125,7 +153,7 @@ class Resolver(Terms):
                     truths.append(self.values.unify(value, self.evaluate(term, bindings), term))
                 elif term.name != "_":
                     bindings[term.name] = value
-        if self.circuit.false in truths:
+        if FALSE in truths:
             return []
         results = variables(*outputs)
         with self.inside(clause):
@@ -202,6 +230,10 @@ class Resolver(Terms):
         return solutions
 
     def _negation(self, goal: Compound, bindings: Bindings) -> list[Solution]:
+        if self.seeks_class and self.clause:
+            for term in self.clause.head.args:
+                if self.is_free(term, bindings) and variables(term)[0] in variables(goal):
+                    raise Unbound
         inner = self.holds(self.conjunction(goal.args, bindings, ()))
         return [Solution((self.circuit.negate(inner),), bindings)]
 
@@ -255,5 +287,50 @@ class Resolver(Terms):
             self.refuse_dead_end(subject)
             return [self._assign(subject, item, bindings) for item in items]
         value = self.evaluate(subject, bindings)
+        if (found := self.look_up(value, items, goal.args[1])) is not None:
+            return [Solution((found,), bindings)]
         tests = [self.values.unify(value, item, goal.args[1]) for item in items]
         return [Solution((self.circuit.any_of(tests),), bindings)]
+
+    def look_up(self, value: Value, items: tuple[Value, ...], at: Term) -> Node | None:
+        """Test membership of a long list of constants in one step, where that is possible."""
+        circuit, values = self.circuit, self.values
+        if len(items) <= _SHORT_LIST or values.is_fixed(value):
+            return None
+        texts = [item for item in items if isinstance(item, str)]
+        if (text := values.text(value)) is not None and len(texts) == len(items):
+            for atom in (item for item in texts if not isinstance(item, Quoted)):
+                if circuit.data[values.unify(value, atom, at)] != atom:
+                    return None  # An alias stands for other values.
+            return circuit.node("found", (values.lookups.find(text, np.array(texts, object))[0],))
+        numbers = [item for item in items if isinstance(item, int) and values.is_fixed(item)]
+        if not isinstance(value, int) or len(numbers) < len(items):
+            return None
+        subject = circuit.as_number(value)
+        for number in numbers:
+            values.require_exact(subject, number, at)
+        keys = np.array([circuit.data[number] for number in numbers])
+        if keys.dtype == object or not np.isfinite(keys).all():
+            return None
+        return circuit.node("found", (values.lookups.find(subject, keys)[0],))
+
+    def _missing(self, goal: Compound, bindings: Bindings) -> list[Solution]:
+        truth = self.values.missing(self.operand(goal.args[0], bindings), goal.args[0])
+        return [Solution((truth,), bindings)]
+
+    def _predicted(self, goal: Compound, bindings: Bindings) -> list[Solution]:
+        term = goal.args[0]
+        options = [bindings]
+        if self.is_free(term, bindings):
+            self.refuse_dead_end(term)
+            options = [self._assign(term, name, bindings).bindings for name in self.classes(term)]
+        return [
+            Solution((self.result("predicted", self.label(term, b), term),), b) for b in options
+        ]
+
+    def classes(self, at: Term) -> list[ClassName]:
+        """List what a variable for a class ranges over."""
+        if not (names := self.context.class_names()):
+            raise self.source.error(at.start, "which classes are there?", NAME_THE_CLASSES)
+        self.spend(at, len(names))
+        return list(map(ClassName, names))

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from onnx_ski.circuit.circuit import Circuit, Node
+from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.operations import Node
 from onnx_ski.language.syntax import Compound, Term, Variable, subterms
 from onnx_ski.language.values import Value
 
@@ -17,7 +18,7 @@ class Solution(NamedTuple):
     bindings: Bindings
 
 
-def merged(circuit: Circuit, solutions: list[Solution], live: Collection[str]) -> list[Solution]:
+def merged(circuit: Builder, solutions: list[Solution], live: Collection[str]) -> list[Solution]:
     """Join the solutions that agree on every variable that is still to be read."""
     names = sorted(live)
     groups: dict[tuple[Value | None, ...], list[Solution]] = {}
@@ -28,7 +29,7 @@ def merged(circuit: Circuit, solutions: list[Solution], live: Collection[str]) -
     return [_either(circuit, group) for group in groups.values()]
 
 
-def _either(circuit: Circuit, group: list[Solution]) -> Solution:
+def _either(circuit: Builder, group: list[Solution]) -> Solution:
     if len(group) == 1:
         return group[0]
     shared = set(group[0].truths).intersection(*[solution.truths for solution in group])

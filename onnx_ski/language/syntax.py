@@ -4,6 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
+class Quoted(str):
+    """A name in double quotes, or a table's cell: any text, and so never taken for a typo."""
+
+
 class Variable(NamedTuple):
     name: str
     start: int
@@ -34,6 +38,8 @@ Predicate = tuple[str, int]
 AND, OR, NOT, IF_THEN, LIST = ",", ";", "\\+", "->", "[]"
 COMPARISONS = frozenset({"=", "\\=", "<", ">", "=<", ">="})
 ARITHMETIC = frozenset({"+", "-", "*", "/", "abs", "min", "max"})
+# These yield to a helper of the same name.
+FUNCTIONS = frozenset({"mod", "**", "floor", "log", "exp", "sqrt", "probability"})
 
 
 class Clause(NamedTuple):

@@ -4,15 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onnx_ski.circuit.circuit import Circuit, Node
+from onnx_ski import limits
+from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.circuit import TRUE
+from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.schema import Schema
 from onnx_ski.errors import RuleError, closest, suggestion
-from onnx_ski.language import limits
 from onnx_ski.language.binding import NAME_THE_FEATURES
+from onnx_ski.language.context import Context
 from onnx_ski.language.program import GUARANTEES, Program
-from onnx_ski.language.solutions import Bindings
+from onnx_ski.language.solutions import Bindings, Solution
 from onnx_ski.language.syntax import (
     ARITHMETIC,
+    FUNCTIONS,
     LIST,
     Clause,
     Compound,
@@ -20,6 +24,7 @@ from onnx_ski.language.syntax import (
     Term,
     Variable,
     constant,
+    spelled,
     variables,
 )
 from onnx_ski.language.values import Category, Value, Values
@@ -33,14 +38,26 @@ _OPERATORS = {
     ("abs", 1): "abs",
     ("min", None): "least",
     ("max", None): "greatest",
+    ("mod", 2): "mod",
+    ("**", 2): "pow",
+    **{(name, 1): name for name in ("floor", "log", "exp", "sqrt")},
 }
 
 
+class Unbound(RuleError):
+    """A variable is read before anything gives it a value."""
+
+
 class Terms(ABC):
-    def __init__(self, program: Program, schema: Schema, circuit: Circuit) -> None:
+    def __init__(
+        self, program: Program, schema: Schema, circuit: Builder, context: Context
+    ) -> None:
         self.program, self.source = program, program.source
         self.schema, self.circuit = schema, circuit
-        self.values = Values(program, schema, circuit)
+        self.context, self.values = context, Values(program, schema, circuit, context)
+        # Each class or output that a term names, and the first term that does.
+        self.mentioned: dict[str, Term] = {}
+        self._outputs = frozenset(program.declarations.outputs or ())
         self.clause: Clause | None = None
         self.is_trainable = False
         # Each trainable number, by the term that it belongs to and its role there.
@@ -50,6 +67,10 @@ class Terms(ABC):
     @abstractmethod
     def truth(self, goal: Term, bindings: Bindings) -> Node:
         """Give the truth of a goal that stands where a term belongs."""
+
+    @abstractmethod
+    def solve(self, goal: Term, bindings: Bindings) -> list[Solution]:
+        """List the ways in which a goal holds."""
 
     def spend(self, term: Term, steps: int = 1) -> None:
         self._steps -= steps
@@ -85,7 +106,7 @@ class Terms(ABC):
         return found
 
     def is_free(self, term: Term, bindings: Bindings, exactly: bool = False) -> bool:
-        if not isinstance(term, Variable) or term.name in bindings:
+        if not isinstance(term, Variable) or term.name in bindings or term.name in self._outputs:
             return False
         return term.name == "_" or self._feature(term.name, exactly) is None
 
@@ -114,15 +135,12 @@ class Terms(ABC):
         if isinstance(term, Variable):
             if term.name in bindings:
                 return bindings[term.name]
+            if term.name in self._outputs:
+                return self.result("output", term.name, term)
             if (feature := self._feature(term.name)) is None:
-                raise self.unbound(term)
+                raise Unbound(str(self.unbound(term)))
             return self.values.feature(feature)
         if isinstance(term, Number):
-            if isinstance(term.value, int) and abs(term.value) >= 2**53:
-                hint = "Whole numbers are exact below 2**53. To accept rounding, add .0 to it."
-                raise self.source.error(
-                    term.start, "this number is too large to compare exactly", hint
-                )
             return self.circuit.constant(term.value)
         self.spend(term)
         if term.name == LIST:
@@ -134,21 +152,52 @@ class Terms(ABC):
             return items
         if not term.args:
             return term.name
-        if term.name not in ARITHMETIC:
+        is_function = term.name in FUNCTIONS and not self.program.defines(term.name)
+        if is_function and (term.name, len(term.args)) == ("probability", 1):
+            return self.result("probability", self.label(term.args[0], bindings), term.args[0])
+        if term.name not in ARITHMETIC and not is_function:
             return self.truth(term, bindings)
         return self._arithmetic(term, bindings)
+
+    def label(self, term: Term, bindings: Bindings) -> str:
+        """Read a term that names a class."""
+        value = self.evaluate(term, bindings)
+        label = self.circuit.value(value) if isinstance(value, int) else value
+        if not isinstance(label, str | float | int):
+            hint = "A class is a constant. For a computed value, give --task regression."
+            raise self.source.error(term.start, "this class depends on the row", hint)
+        return label if isinstance(label, str) else spelled(label)
+
+    def result(self, op: str, label: str, at: Term) -> Node:
+        """Read one of the model's own results."""
+        if self.context.gives_values != (op == "output"):
+            kind = "a regression" if self.context.gives_values else "a classifier"
+            raise self.source.error(at.start, f"{kind} has no {op} of this kind", "Check --task.")
+        self.mentioned.setdefault(label, at)
+        return self.circuit.node(op, (), str(label))
 
     def operand(self, term: Term, bindings: Bindings) -> Value:
         """Evaluate a side of a comparison, where a helper with no arguments may be counted."""
         value = self.evaluate(term, bindings)
-        if isinstance(value, str) and (value, 0) in self.program.predicates:
-            categories = [v for feature in self.schema.features for v in feature.values]
-            if value not in categories:
-                return self.truth(Compound(value, (), term.start, term.end), bindings)
-        return value
+        if type(value) is not str:
+            return value
+        is_helper = (value, 0) in self.program.predicates
+        is_special = is_helper or value in ("confidence", "output", *self._outputs)
+        if not is_special or any(value in feature.values for feature in self.schema.features):
+            return value
+        if is_helper:
+            return self.truth(Compound(value, (), term.start, term.end), bindings)
+        if value in self._outputs:
+            return self.result("output", value, term)
+        if value in self.schema.names.exact or self.context.gives_values != (value == "output"):
+            return value
+        if value == "confidence" and len(self.context.targets) > 1:
+            raise self.source.error(term.start, "of which head?", "Use probability(c) instead.")
+        return self.circuit.node(value)
 
     def number(self, term: Term, bindings: Bindings) -> Node:
         node = self.values.number(self.operand(term, bindings), term)
+        self.values.require_exact(None, node, term)
         if self.is_trainable and self.circuit.ops[node] == "count":
             return self.circuit.calculate("mul", node, self._parameter(term, "weight", 1.0))
         return self._tuned(node, term)
@@ -188,7 +237,7 @@ class Terms(ABC):
         return left, right
 
     def weighed(self, truth: Node, goal: Term) -> Node:
-        if truth == self.circuit.true or (self.clause and len(self.clause.goals) < 2):
+        if truth == TRUE or (self.clause and len(self.clause.goals) < 2):
             return truth
         return self.circuit.node("weigh", (truth, self._parameter(goal, "goal", 1.0)))
 

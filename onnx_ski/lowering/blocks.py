@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.circuit.circuit import Node
+from onnx_ski.circuit.operations import Array, Node
 from onnx_ski.errors import listing
-from onnx_ski.graph.emitter import Array, Emitter, indices
+from onnx_ski.graph.emitter import Emitter, indices
 from onnx_ski.lowering import kernels
 from onnx_ski.lowering.rows import Rows
 from onnx_ski.lowering.schedule import Operands, flattened, schedule
@@ -21,7 +21,9 @@ from onnx_ski.lowering.schedule import Operands, flattened, schedule
 _SPARE_ROWS = 24
 # The same for computing rows in vain, which later groups may then have to copy too.
 _IDLE_ROWS = 4
-_ONE_OPERAND = ("abs", "affine", "clip", "ramp")
+_ONE_OPERAND = ("abs", "affine", "cast", "clip", "is_nan", "not", "ramp")
+# In a large group, each row meets this many constants at once, and is not copied for each.
+_FAN, _LARGE = 8, 256
 # Up to this many rows, it is worth emitting both schedules to see which takes fewer nodes.
 _SMALL = 3_000
 
@@ -35,15 +37,15 @@ def emit_rows(
     emit: Emitter,
     rows: Rows,
     outputs: Sequence[Sequence[Node]],
-    dtype: str,
     widths: Mapping[str, int],
     numbers: str = "",
+    is_exact: bool = False,
 ) -> list[str]:
     """Emit all that the outputs need, and give a tensor of shape [rows, batch] for each."""
     operands = flattened(rows, [node for output in outputs for node in output])
 
     def emitted(into: Emitter, is_late: bool) -> list[str]:
-        blocks = Blocks(into, rows, dtype)
+        blocks = Blocks(into, rows, is_exact)
         blocks.read_leaves(operands, widths, numbers)
         for group in schedule(rows, operands, is_late):
             blocks.compute(group, operands)
@@ -54,12 +56,13 @@ def emit_rows(
         emitted(draft, is_late)
         return len(draft.nodes)
 
-    return emitted(emit, len(operands) < _SMALL and min(False, True, key=node_count))
+    is_small = len(operands) + sum(map(len, rows.tables.values())) < _SMALL
+    return emitted(emit, is_small and min(False, True, key=node_count))
 
 
 class Blocks:
-    def __init__(self, emit: Emitter, rows: Rows, dtype: str) -> None:
-        self.emit, self.rows, self.dtype = emit, rows, dtype
+    def __init__(self, emit: Emitter, rows: Rows, is_exact: bool) -> None:
+        self.emit, self.rows, self._is_exact = emit, rows, is_exact
         self._blocks: list[Block] = []
         self._places: dict[Node, tuple[int, int]] = {}
         self._gathered: dict[tuple[Node | None, ...], str] = {}
@@ -67,23 +70,30 @@ class Blocks:
 
     def read_leaves(self, operands: Operands, widths: Mapping[str, int], numbers: str) -> None:
         rows, emit = self.rows, self.emit
-        columns: dict[str, list[Node]] = defaultdict(list)
+        columns: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in operands:
             if rows.ops[node] == "column":
-                columns[rows.data[node].tensor].append(node)
+                columns[rows.data[node].tensor, rows.data[node].along].append(node)
         emit.doc = "features"
-        for tensor, nodes in columns.items():
-            self._read(tensor, nodes, widths.get(tensor))
+        for (tensor, along), nodes in columns.items():
+            if along:
+                self._read_along(tensor, nodes, along)
+            else:
+                self._read(tensor, nodes, widths.get(tensor))
         if trained := [node for node in operands if rows.ops[node] == "parameter"]:
-            self._add(
-                emit.op("Gather", numbers, indices(*[rows.data[n] for n in trained])), trained
-            )
+            picked = emit.op("Gather", numbers, indices(*[rows.data[n] for n in trained]))
+            self._add(picked if rows.rank == 2 else emit.reshape(picked, 0, 1, 1), trained)
 
     def compute(self, group: list[Node], operands: Operands) -> None:
-        self.emit.doc = listing(dict.fromkeys([self.rows.owners[node] for node in group]))
+        rows, op = self.rows, self.rows.ops[group[0]]
+        self.emit.doc = listing(dict.fromkeys([rows.owners[node] for node in group]))
         # In the order of their operands, a group often reads a block just as it lies.
         group.sort(key=lambda node: self._places.get(operands[node][0], (0, 0)))
-        if self.rows.ops[group[0]] in _ONE_OPERAND:
+        if op in kernels.REDUCTIONS:
+            return self._reduce(group, [operands[node] for node in group])
+        if len(group) >= _LARGE and self._fan_out(group, operands):
+            return None
+        if op in _ONE_OPERAND:
             sources = {operands[node][0]: node for node in group}
             tensor, positions = self._pool(list(sources))
             block = self._blocks[self._places[operands[group[0]][0]][0]]
@@ -94,15 +104,39 @@ class Blocks:
                     results[position] = node
                 padded = [group[0] if node is None else node for node in results]
                 return self._add(self._operate(padded, [tensor]), results)
-        if self.rows.ops[group[0]] in kernels.REDUCTIONS:
-            stacks = [operands[node] for node in group]
-            # onnxruntime takes a slow path for a lone stack, so a short one is quicker twice.
-            is_lone = len(group) == 1 and len(stacks[0]) <= _IDLE_ROWS
-            return self._add(
-                self._reduce(group, stacks * (1 + is_lone)), [*group, *[None] * is_lone]
+        slots = [
+            self.gather(slot, self._source(group[0])) for slot in zip(*[operands[n] for n in group])
+        ]
+        return self._add(self._operate(group, slots), group)
+
+    def _fan_out(self, group: list[Node], operands: Operands) -> bool:
+        """Meet a few rows with many constants by broadcasting, if that is what the group does."""
+        rows, first = self.rows, operands[group[0]]
+        slots = [slot for slot, arg in enumerate(first) if rows.ops[arg] != "constant"]
+        if rows.ops[group[0]] not in ("affine", *kernels.TESTS) or len(slots) > 1 or rows.rank > 2:
+            return False
+        by_source: dict[Node, list[Node]] = defaultdict(list)
+        for node in group:
+            by_source[operands[node][slots[0]]].append(node)
+        fans = [
+            own[at : at + _FAN] for own in by_source.values() for at in range(0, len(own), _FAN)
+        ]
+        if 2 * len(fans) * _FAN > 3 * len(group):
+            return False
+        padded = [node for fan in fans for node in (*fan, *fan[:1] * (_FAN - len(fan)))]
+        tensor, positions = self._pool([operands[fan[0]][slots[0]] for fan in fans])
+        tensors = [
+            self.emit.op("Gather", tensor, np.array(positions, np.int64)[:, None])
+            if slot in slots
+            else self.emit.constant(
+                self._column(
+                    [rows.data[operands[n][slot]] for n in padded], self._source(group[0]), _FAN
+                )
             )
-        slots = zip(*[operands[node] for node in group])
-        return self._add(self._operate(group, [self.gather(slot) for slot in slots]), group)
+            for slot in range(len(first))
+        ]
+        self._add(self.emit.reshape(self._operate(padded, tensors, _FAN), len(padded), -1), padded)
+        return True
 
     def _add(self, tensor: str, nodes: Sequence[Node | None]) -> None:
         index = len(self._blocks)
@@ -125,37 +159,80 @@ class Blocks:
         elif not width or width - (end - first) > _SPARE_ROWS:
             positions = range(first, end)
             tensor = emit.slice(tensor, first, end, axis=1)
-        tensor = emit.op("Transpose", emit.cast(tensor, data[nodes[0]].dtype, self.dtype))
+        elif self._is_exact and not tensor.startswith(emit.prefix):
+            # A quantiser would give a Transpose the eight bits that it made for the host's layer.
+            tensor = emit.op("Flatten", tensor)
+        tensor = emit.op(
+            "Transpose", emit.cast(tensor, data[nodes[0]].dtype, self.rows.dtypes[nodes[0]])
+        )
+        tensor = tensor if self.rows.rank == 2 else emit.reshape(tensor, 0, 0, 1)
         self._add(tensor, [wanted.get(position) for position in positions])
 
-    def _column(self, values: Sequence[float]) -> Array:
-        with np.errstate(over="ignore"):
-            return np.array(values, np.float64).astype(self.dtype)[:, None]
+    def _read_along(self, tensor: str, nodes: list[Node], along: str) -> None:
+        """Turn columns with a value at each position into rows, the positions on one axis."""
+        emit, columns = self.emit, [self.rows.data[node] for node in nodes]
+        if along != "whole":
+            picked = indices(*[column.position for column in columns])
+            tensor = emit.op("Gather", tensor, picked, axis=1 if along == "first" else -1)
+        tensor = emit.cast(tensor, columns[0].dtype, self.rows.dtypes[nodes[0]])
+        if along == "last":
+            tensor = emit.op("Transpose", emit.reshape(tensor, 0, -1, len(nodes)), perm=[2, 0, 1])
+        else:
+            tensor = emit.op("Transpose", emit.reshape(tensor, 0, len(nodes), -1), perm=[1, 0, 2])
+        self._add(tensor, nodes)
 
-    def _reduce(self, group: list[Node], operands: list[tuple[Node, ...]]) -> str:
-        width = max(map(len, operands))
-        padded = [node for args in operands for node in (*args, *args[:1] * (width - len(args)))]
-        key = (width, *padded)
-        if key not in self._stacked:
-            tensor, positions = self._pool(padded)
-            self._stacked[key] = self.emit.op(
-                "Gather", tensor, np.array(positions, np.int64).reshape(-1, width)
-            )
-        return self.emit.reduce(
-            kernels.REDUCTIONS[self.rows.ops[group[0]]], self._stacked[key], [1]
+    def _column(self, values: Sequence[float], dtype: str, fan: int = 0) -> Array:
+        with np.errstate(over="ignore"):
+            column = np.array(values, np.int64 if dtype == "int64" else np.float64).astype(dtype)
+        return (
+            column.reshape(-1, fan, 1) if fan else column.reshape(-1, *[1] * (self.rows.rank - 1))
         )
 
-    def _operate(self, group: list[Node], tensors: list[str]) -> str:
-        op = self.rows.ops[group[0]]
-        if op == "affine":
-            slopes, shifts = zip(*[self.rows.data[node] for node in group])
-            return kernels.affine(self.emit, tensors[0], self._column(slopes), self._column(shifts))
-        return kernels.KERNELS[op].form(self.emit, self.dtype, *tensors)
+    def _source(self, node: Node) -> str:
+        """The type of a node's operands, which its constants take."""
+        rows = self.rows
+        if rows.ops[node] in ("select", "spread"):
+            return rows.dtypes[node]
+        return next(filter(None, [rows.dtypes[arg] for arg in rows.args[node]]))
 
-    def gather(self, nodes: Sequence[Node]) -> str:
+    def _reduce(self, group: list[Node], stacks: list[tuple[Node, ...]]) -> None:
+        emit, op, width = self.emit, self.rows.ops[group[0]], max(map(len, stacks))
+        is_crisp = self.rows.dtypes[group[0]] == "bool"
+        stacks = [(*args, *args[:1] * (width - len(args))) for args in stacks]
+        if is_crisp and width <= (_FAN if len(group) >= _LARGE else 2):
+            self._pool([node for args in stacks for node in args])
+            joined, *rest = [self.gather(slot) for slot in zip(*stacks)]
+            for slot in rest:
+                joined = emit.op("And" if op == "min" else "Or", joined, slot)
+            return self._add(joined, group)
+        # onnxruntime takes a slow path for a lone stack, so a short one is quicker twice.
+        is_lone = len(group) == 1 and width <= _IDLE_ROWS
+        padded = [node for args in stacks * (1 + is_lone) for node in args]
+        if (key := (width, *padded)) not in self._stacked:
+            tensor, positions = self._pool(padded)
+            self._stacked[key] = emit.op(
+                "Gather", tensor, np.array(positions, np.int64).reshape(-1, width)
+            )
+        reduce = emit.connect if is_crisp else emit.reduce
+        reduced = reduce(kernels.REDUCTIONS[op], self._stacked[key], [1])
+        return self._add(reduced, [*group, *[None] * is_lone])
+
+    def _operate(self, group: list[Node], tensors: list[str], fan: int = 0) -> str:
+        rows, node = self.rows, group[0]
+        if rows.ops[node] == "affine":
+            slopes, shifts = [
+                self._column(x, rows.dtypes[node], fan) for x in zip(*[rows.data[n] for n in group])
+            ]
+            return kernels.affine(self.emit, tensors[0], slopes, shifts)
+        types = self._source(node), rows.dtypes[node]
+        call = kernels.Call(self.emit, rows.tables, rows.rank, *types, rows.data[node])
+        return kernels.KERNELS[rows.ops[node]].form(call, *tensors)
+
+    def gather(self, nodes: Sequence[Node], dtype: str = "") -> str:
+        """Give these rows as one tensor. Constants take the type `dtype`."""
         key = tuple(nodes)
         if self.rows.ops[nodes[0]] == "constant":
-            return self.emit.constant(self._column([self.rows.data[node] for node in nodes]))
+            return self.emit.constant(self._column([self.rows.data[node] for node in nodes], dtype))
         if key not in self._gathered:
             tensor, positions = self._pool(nodes)
             if key not in self._gathered:

@@ -5,15 +5,18 @@ when enough of them hold. Its links from all else before it start at zero, for t
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.circuit.circuit import Circuit, Node
+from onnx_ski.circuit.circuit import Circuit
+from onnx_ski.circuit.operations import Node
+from onnx_ski.circuit.schema import Input
 from onnx_ski.errors import RuleError
 from onnx_ski.graph.emitter import Emitter
-from onnx_ski.language.theory import Theory
-from onnx_ski.lowering.lower import Tensors, lower_crisp
+from onnx_ski.lowering.lower import lower_crisp
+from onnx_ski.lowering.readings import Sources
 
 _MOST_LINKS = 50_000_000
 
@@ -62,9 +65,13 @@ def safe_omega(fan_in: int) -> float:
 
 
 def lower_kbann(
-    emit: Emitter, theory: Theory, classes: list[Node], tensors: Tensors, omega: float | None
+    emit: Emitter,
+    circuit: Circuit,
+    classes: list[Node],
+    inputs: Sequence[Input],
+    sources: Sources,
+    omega: float | None,
 ) -> str:
-    circuit = theory.circuit
     outputs = [_unit(circuit, node) or Unit([_literal(circuit, node)], 1) for node in classes]
     units: dict[Node, Unit | None] = {}
     stack = [node for unit in outputs for node, _ in unit.antecedents]
@@ -78,9 +85,10 @@ def lower_kbann(
     hidden = {node: unit for node, unit in sorted(units.items()) if unit}
     omega = omega or safe_omega(max(len(unit.antecedents) for unit in [*outputs, *hidden.values()]))
 
-    inputs = (*theory.schema.inputs, *theory.schema.side_inputs)
+    inputs = [given for given in inputs if given.dtype == "float32" and given.width]
     tests = [node for node in sorted(units) if node not in hidden]
-    (tested,) = lower_crisp(emit, circuit, [(tests, "float32")], tensors)
+    (block,) = lower_crisp(emit, circuit, [(tests, "float32")], sources).at_rank(emit, 2)
+    tested = emit.op("Transpose", block)
     # Zero times an infinite feature would be NaN.
     bounded = [
         emit.above(emit.clip(given.name, -1e30, 1e30, "float32"), -2e30, "float32")

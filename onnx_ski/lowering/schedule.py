@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from onnx_ski.circuit.circuit import Node
+from onnx_ski.circuit.operations import Node
 from onnx_ski.lowering.kernels import REDUCTIONS
 from onnx_ski.lowering.rows import Rows
 
@@ -30,11 +30,12 @@ def flattened(rows: Rows, roots: Sequence[Node]) -> Operands:
 
 
 def _kind(rows: Rows, node: Node, args: tuple[Node, ...]) -> Hashable:
-    op = rows.ops[node]
+    """Nodes are alike if their operands, slot by slot, have the same type and extent."""
+    op, dtypes, extents = rows.ops[node], rows.dtypes, rows.extents
     if op in REDUCTIONS:
-        return op, len(args) if op == "sum" else 0
-    # Operands that do not vary are one column wide, so they cannot share a block with the rest.
-    return op, *[rows.ops[arg] == "constant" or rows.varies(arg) + 2 for arg in args]
+        return op, dtypes[node], extents[node], len(args) if op == "sum" else 0
+    data = None if op == "affine" else rows.data[node]
+    return op, data, *[(dtypes[arg], extents[arg]) for arg in args]
 
 
 def schedule(rows: Rows, operands: Operands, is_late: bool) -> list[list[Node]]:

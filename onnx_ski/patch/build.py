@@ -1,102 +1,161 @@
-"""Builds a patched model from a patch, and opens one into its patch again."""
+"""Builds a patched model from a patch."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from onnx_ski.circuit.operations import Node, Stage
+from onnx_ski.circuit.schema import Input
 from onnx_ski.errors import ModelError, listing
 from onnx_ski.graph.index import RANDOM, Graph, all_names, attribute
 from onnx_ski.graph.model import Model
-from onnx_ski.host import sealed
-from onnx_ski.host.head import FLOATS
-from onnx_ski.language.binding import NAME_THE_FEATURES
-from onnx_ski.language.program import read_program
-from onnx_ski.language.source import Source
-from onnx_ski.patch.graft import Graft, read_learned
-from onnx_ski.patch.guard import apply_guarantees, apply_weights
+from onnx_ski.host import logits as host_logits
+from onnx_ski.host.head import Head
+from onnx_ski.host.host import Host
+from onnx_ski.host.stems import stray_outputs
+from onnx_ski.lowering.lower import lower_crisp
+from onnx_ski.patch.guard import guard
 from onnx_ski.patch.patch import Patch
-from onnx_ski.patch.record import Record, read_record, remove_record, write_record
-from onnx_ski.patch.splice import Splice, Undo, undo_splice
+from onnx_ski.patch.record import tables_in, write_record
+from onnx_ski.patch.scoring import Scoring
+
+REASONS = "reasons"
 
 
-def build(patch: Patch) -> Model:
-    """Make the model that a patch describes. Without rules in its graph, that is the host."""
-    if not patch.program.rules:
-        return patch.graph.model
-    if patch.choices.logic:
-        model, undo = patch.graph.model.copy(), None
-    else:
-        model, undo = _spliced(patch)
-    source, calibration = patch.program.source, patch.learned.calibration if patch.learned else None
-    record = Record(source.name, source.text, patch.choices, calibration, patch.host_trained, undo)
-    write_record(model.proto, record)
-    return model
+class Built(NamedTuple):
+    model: Model
+    # Whether every relation gets the most probable answer, and not just a coherent one.
+    is_exact: bool = True
 
 
-def _spliced(patch: Patch) -> tuple[Model, Undo]:
-    refuse_random(patch.graph)
-    _refuse_misread(patch)
-    _refuse_guessed_binding(patch)
-    graph, head, splice = patch.graph, patch.head, Splice(patch.graph)
-    emit, graft = splice.emit, Graft(patch, splice)
-    is_grafted = bool(patch.truths(patch.parameters.calibration))
-    if is_grafted:
-        graft.join_layers()
-    scores, attach = splice.detach(head.scores)
-    before = sealed.open_logits(emit, graph, head, scores)
-    logits = graft.finish_scores(before) if is_grafted else before
-    logits = apply_guarantees(emit, patch, apply_weights(emit, patch, logits))
+def build(patch: Patch) -> Built:
+    host, theory = patch.host, patch.theory
+    if patch.plan.choices.logic:
+        model = host.graph.model.copy()
+        write_record(model.proto, patch, None, {})
+        return Built(model)
+    refuse_random(host.graph)
+    _refuse_unreached(host)
+    scoring = Scoring(patch)
+    emit, guarded = scoring.emit, guard(scoring)
     emit.scope, emit.doc = "", ""
-    if head.is_sealed or head.picks:
-        logits = _resealed(patch, splice, scores, before, logits)
-    elif not sealed.is_matrix(graph, head):
-        logits = emit.op("Reshape", logits, emit.op("Shape", scores))
-    attach(logits)
-    side_inputs = patch.schema.side_inputs
-    if taken := {given.name for given in side_inputs} & set(all_names(graph.model.proto.graph)):
+    logits = [_unpadded(scoring, index, own) for index, own in enumerate(guarded.logits)]
+    scoring.answers = lambda index: _answers(scoring, host.heads[index], logits[index])
+    outputs = _added_outputs(scoring)
+    names = [given.name for given in (*theory.schema.side_inputs, *outputs)]
+    if taken := set(names).intersection(all_names(host.graph.model.proto.graph)) | {
+        n for n in names if names.count(n) > 1
+    }:
         raise ModelError(
-            f"the model already uses the name {listing(taken)}. Rename the side input."
+            f"the model already uses the name {listing(taken)}. Rename it in the rules."
         )
-    axis = next(iter(graph.inputs[0].type.tensor_type.shape.dim), None)
-    return splice.finish(side_inputs, (axis.dim_value or axis.dim_param or None) if axis else None)
+    emit.scope, emit.doc = "", ""
+    for index, own in enumerate(logits):
+        _close(scoring, index, own)
+    model, undo = scoring.splice.finish(theory.schema.side_inputs, outputs)
+    write_record(model.proto, patch, undo, tables_in(emit, theory))
+    return Built(model, guarded.is_exact)
 
 
-def _resealed(patch: Patch, splice: Splice, scores: str, before: str, after: str) -> str:
-    """Put new logits into every tensor that does not follow from them, on the rows that changed."""
-    emit, head, graph = splice.emit, patch.head, patch.graph
-    changed = sealed.changed_rows(emit, before, after)
-    closed, by_class = sealed.close_scores(emit, graph, head, after)
-
-    def where_changed(new: str, old: str, is_matrix: bool = False) -> str:
-        if is_matrix:
-            return emit.op("Where", changed, new, old)
-        shape = emit.op("Shape", old)
-        return emit.op("Reshape", where_changed(new, emit.op("Flatten", old), True), shape)
-
-    node = sealed.sealing_node(graph, head)
-    if node.op_type.endswith("Classifier"):
-        label, attach = splice.detach(node.output[0])
-        attach(where_changed(sealed.close_label(emit, node, head, by_class), label))
-    for name in head.picks:
-        pick, attach = splice.detach(name)
-        attach(where_changed(emit.op("ArgMax", by_class, axis=1), pick))
-    return where_changed(closed, scores, sealed.is_matrix(graph, head))
+def _unpadded(scoring: Scoring, index: int, logits: str) -> str:
+    """Give padding the host's own logits."""
+    emit, mask = scoring.emit, scoring.patch.theory.schema.mask
+    if not (mask and scoring.heads[index].has_positions) or logits == scoring.before[index]:
+        return logits
+    is_real = emit.reshape(emit.cast(mask.tensor, mask.dtype, bool), 0, -1, 1)
+    return emit.op("Where", is_real, logits, scoring.before[index])
 
 
-def _refuse_misread(patch: Patch) -> None:
-    graph, head = patch.graph, patch.head
-    for name in patch.siblings() if patch.task != "regression" else ():
-        layout = graph.layout(name)
-        if layout and layout.dtype not in FLOATS:
-            raise ModelError(
-                f"the label '{name}' is not made from '{head.outputs[0]}', so rules would not "
-                "reach it. Export the model without it, or with the ArgMax of its scores as label."
+def _answers(scoring: Scoring, head: Head, logits: str) -> str:
+    """Give the values, or whether each class is given."""
+    emit, task, axis = scoring.emit, head.task, 1 + head.has_positions
+    if task.gives_values:
+        return logits
+    cuts = np.array(task.cuts, head.dtype)
+    if not task.gives_one:
+        return emit.op("Greater", logits, cuts)
+    if head.width > 2:
+        return emit.op("Equal", emit.op("ArgMax", logits, axis=axis), np.arange(head.width))
+    lead = (
+        logits
+        if head.width == 1
+        else emit.op("Sub", *[emit.slice(logits, k, k + 1, axis) for k in (1, 0)])
+    )
+    is_second = emit.op("Greater", lead, cuts)
+    return emit.op("Concat", emit.op("Not", is_second), is_second, axis=axis)
+
+
+def _added_outputs(scoring: Scoring) -> list[Input]:
+    emit, theory, builder = scoring.emit, scoring.patch.theory, scoring.builder
+    groups: dict[str, Sequence[Node]] = {name: [node] for name, node in theory.exposed.items()}
+    if scoring.patch.plan.choices.reasons:
+        clauses: dict[int, list[Node]] = {}
+        for rule in theory.rules:
+            if rule.kind not in ("learned", "at_most", "at_least"):
+                clauses.setdefault(rule.clause.start, []).append(rule.holds)
+        if not clauses or REASONS in groups:
+            cause = (
+                "a helper is exposed under that name"
+                if clauses
+                else "no clause is weighted or guaranteed"
             )
-    for index in graph.downstream([head.scores]) & graph.upstream(graph.outputs):
-        node = graph.nodes[index]
-        if node.op_type == "ArgMin" or attribute(node, "largest") == 0:
-            raise ModelError(
-                f"{node.op_type} '{node.name}' picks the lowest of '{head.outputs[0]}', and rules "
-                "take the highest score to win. Export the model with its scores negated."
+            raise ModelError(f"--reasons cannot add its output, because {cause}.")
+        groups[REASONS] = [builder.any_of(truths) for truths in clauses.values()]
+    emit.scope, added, head = "outputs/", [], scoring.heads[0]
+    for name, nodes in groups.items():
+        types = [builder.type(node) for node in nodes]
+        is_exposed = name in theory.exposed
+        has_positions = head.has_positions and (
+            not is_exposed or any(t.axes or t.stage > Stage.INPUTS for t in types)
+        )
+        lowered = lower_crisp(emit, builder.frozen(), [(nodes, "bool")], scoring.sources(0))
+        (block,) = lowered.at_rank(emit, 2 + has_positions)
+        rows = emit.op("Transpose", block, perm=[1, 2, 0] if has_positions else [1, 0])
+        rows = emit.spread(rows, emit.slice(scoring.before[0], 0, 1, 2)) if has_positions else rows
+        shape = (None,) * has_positions + (len(nodes),) * (not is_exposed)
+        emit.op("Reshape", rows, np.array([0] * (1 + len(shape)), np.int64), out=name)
+        added.append(Input(name, "bool", shape))
+    return added
+
+
+def _close(scoring: Scoring, index: int, logits: str) -> None:
+    """Feed the head's outputs. Where the scores are not just logits, only changed answers are made again."""
+    emit, graph, head = scoring.emit, scoring.patch.host.graph, scoring.heads[index]
+    scores, before = scoring.scores[index], scoring.before[index]
+    if not head.is_plain:
+        changed = host_logits.changed(emit, head, before, logits)
+        for pick in head.picks:
+            label, attach = scoring.splice.detach(pick.tensor)
+            new = host_logits.close_pick(emit, head, pick, logits)
+            attach(
+                emit.op(
+                    "Reshape",
+                    emit.op("Where", changed, new, emit.reshape(label, -1, 1)),
+                    emit.op("Shape", label),
+                )
             )
+        own = host_logits.in_order(emit, graph, head, scores)
+        logits = emit.op("Where", changed, host_logits.close_scores(emit, head, logits), own)
+    scoring.attach[index](host_logits.laid_out(emit, graph, head, logits, scores))
+
+
+def _refuse_unreached(host: Host) -> None:
+    graph = host.graph
+    for head in host.heads:
+        if strays := stray_outputs(graph, head.outputs, head.scores.tensor):
+            raise ModelError(
+                f"{listing(map(repr, strays))} comes from the same layers as '{head.name}' but not "
+                "from its scores, so rules would not reach it. Export the model without it, or make "
+                "it from those scores."
+            )
+        later = graph.downstream([head.linear or head.scores.tensor])
+        for other in host.heads:
+            if other is not head and graph.maker[other.scores.tensor] in later:
+                raise ModelError(
+                    f"'{other.name}' is made from '{head.name}', so changing one would move the "
+                    "other. Export the two as one output."
+                )
 
 
 def refuse_random(graph: Graph) -> None:
@@ -112,56 +171,3 @@ def refuse_random(graph: Graph) -> None:
                 f"{node.op_type} '{node.name}' is in training mode, so one row's output depends "
                 "on the others. Export the model in eval mode."
             )
-
-
-def _refuse_guessed_binding(patch: Patch) -> None:
-    theory = patch.theory
-    if theory.binding.by_position and not patch.choices.positional:
-        for rule in theory.rules:
-            if rule.kind != "learned" and len(rule.clause.head.args) > 1:
-                message = "no names say which column each argument is, and this rule acts untrained"
-                hint = f"{NAME_THE_FEATURES} If the head is in that order, give --positional."
-                raise patch.program.source.error(rule.clause.start, message, hint)
-
-
-@dataclass(frozen=True)
-class Opened:
-    """A model as it is, and the patch that it holds."""
-
-    model: Model
-    record: Record | None
-    # The model without its patch, or None if another tool has rewritten the graph since.
-    host: Model | None
-
-    def require_host(self) -> Model:
-        if self.host is None:
-            raise ModelError(
-                f"another tool has rewritten {self.model.name} since it was patched, so its rules "
-                "cannot be taken out. Use the model as onnx-ski wrote it."
-            )
-        return self.host
-
-    def patch(self) -> Patch:
-        """Give the rules and the host. In a rewritten model, the graph stands in for the host."""
-        record, graph = self.record, Graph(self.host or self.model)
-        if record is None:
-            return Patch(graph)
-        program = read_program(Source(record.rules_name, record.rules))
-        return Patch(graph, program, record.choices, None, record.host_trained)
-
-    def with_parameters(self, patch: Patch) -> Patch:
-        record = self.record
-        if record is None or record.undo is None or self.host is None or not patch.offered:
-            return patch
-        learned = read_learned(patch, self.model, record.undo.prefix, record.calibration)
-        return patch.updated(learned, {})
-
-
-def open_model(model: Model) -> Opened:
-    record = read_record(model)
-    if record is None:
-        return Opened(model, None, model)
-    host = undo_splice(model, record.undo) if record.undo else model.copy()
-    if host:
-        remove_record(host.proto)
-    return Opened(model, record, host)

@@ -1,66 +1,158 @@
-"""Applies weighted and guaranteed rules to a head's logits."""
+"""The second half of a patch: makes every head's logits obey the guarantees."""
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from onnx_ski.circuit.circuit import Node
+from onnx_ski.circuit.classes import Classes
+from onnx_ski.circuit.theory import GUARANTEED, Place
+from onnx_ski.constraints.decoding import Decoder, Parts, Side, compile_parts
+from onnx_ski.constraints.relations import Relations
+from onnx_ski.constraints.repair import Repair
 from onnx_ski.errors import ModelError
-from onnx_ski.graph.emitter import Emitter
-from onnx_ski.language import verdicts
-from onnx_ski.language.theory import GUARANTEED
-from onnx_ski.lowering.lower import lower_crisp
-from onnx_ski.patch.patch import Patch
+from onnx_ski.graph.emitter import indices
+from onnx_ski.patch.scoring import Scoring, as_block, from_block
+from onnx_ski.tasks.exclusive import Exclusive
+from onnx_ski.tasks.task import Guarding
+
+# Over this many raw scores, a guard that names few of them leaves the rest where they lie.
+_WIDE = 2048
 
 
-def offset_nodes(patch: Patch) -> list[Node]:
-    """What the weighted rules add to each logit, or nothing if there are none."""
-    theory = patch.theory
-    if not (weighted := theory.of_kind("weighted")):
-        return []
-    place = theory.place(patch.classes, weighted)
-    return verdicts.offsets(theory, place, patch.classes.count, patch.task == "binary")
+class Guarded(NamedTuple):
+    logits: list[str]
+    # Blocks of [rows, answers] that are false where the relations allow no answer.
+    possible: list[str]
+    # Whether every relation gets the most probable answer, and not just a coherent one.
+    is_exact: bool = True
 
 
-def _limit(patch: Patch) -> float:
-    """The largest logit on a guarded row. Less twice itself, it is still finite in a softmax."""
-    types = ("float32", patch.head.dtype, *patch.head.later_types)
-    exponent = min(np.finfo(dtype).maxexp for dtype in types)
-    # A power of two makes the arithmetic that selects it exact.
-    return float(2.0 ** (exponent - (1 if patch.task == "regression" else 2)))
+def _guarding(scoring: Scoring, index: int) -> Guarding:
+    head, lower = scoring.heads[index], partial(scoring.lower, index)
+    return Guarding(
+        scoring.emit,
+        scoring.patch.theory,
+        index,
+        scoring.builder,
+        lower,
+        head.dtype,
+        head.narrowest,
+        head.reach,
+    )
 
 
-def _verdict(patch: Patch, limit: float) -> verdicts.Verdict:
-    theory, count = patch.theory, patch.classes.count
-    if patch.task == "regression":
-        return verdicts.bounds_verdict(theory, limit)
-    place = theory.place(patch.classes, theory.of_kind(*GUARANTEED))
-    if patch.task == "binary":
-        return verdicts.binary_verdict(theory, place, limit)
-    if patch.task == "multilabel":
-        return verdicts.label_verdict(theory, place, count, limit)
-    if patch.head.activation == "Sigmoid":
-        raise ModelError("a sigmoid for each class cannot keep one class. Use --task multilabel.")
-    return verdicts.exclusive_verdict(theory, place, count, limit)
+def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
+    emit, theory, heads = scoring.emit, scoring.patch.theory, scoring.heads
+    emit.scope, related = "guard/", any(map(theory.is_relation, theory.rules))
+    guardings = [_guarding(scoring, index) for index in range(len(heads))]
+    if not related:
+        return Guarded(
+            [_alone(scoring, g, logits) for g, logits in zip(guardings, scoring.logits)], []
+        )
+    if len({head.has_positions for head in heads}) > 1:
+        raise ModelError("rules between answers need heads that all have positions, or none.")
+    blocks = [as_block(emit, head, logits) for head, logits in zip(heads, scoring.logits)]
+
+    def on_inputs(blocks: Sequence[str]) -> list[str]:
+        return [
+            h.task.guard(g, b) if theory.about(g.head, *GUARANTEED) else b
+            for h, g, b in zip(heads, guardings, blocks)
+        ]
+
+    if heads[0].task.gives_values:
+        blocks, possible = _repaired(scoring, guardings, blocks, asks_possible)
+        found = Guarded(on_inputs(blocks), possible)
+    else:
+        parts = relation_parts(scoring)
+        sides = [
+            Side(h.task, g, *h.task.settled(g.builder, theory, g.head))
+            for h, g in zip(heads, guardings)
+        ]
+        decoder = Decoder(sides, on_inputs(blocks), heads[0].has_positions)
+        found = Guarded(
+            decoder.decode(parts), decoder.possible, all(tree.is_tree for tree in parts.hierarchies)
+        )
+    return found._replace(
+        logits=[from_block(emit, head, block) for head, block in zip(heads, found.logits)]
+    )
 
 
-def apply_weights(emit: Emitter, patch: Patch, logits: str) -> str:
-    if not (offsets := offset_nodes(patch)):
+def relation_parts(scoring: Scoring) -> Parts:
+    builder, theory = scoring.builder, scoring.patch.theory
+    relations = Relations(builder, theory, [head.task for head in scoring.heads])
+    _refuse_unclear(scoring, relations)
+    mask = theory.schema.mask
+    return compile_parts(
+        relations,
+        lambda: (
+            builder.as_truth(builder.node("column", (), mask)) if mask else builder.node("present")
+        ),
+    )
+
+
+def _refuse_unclear(scoring: Scoring, relations: Relations) -> None:
+    theory, heads = scoring.patch.theory, scoring.heads
+    read = {variable for relation in relations.all for variable in relation.variables}
+    for rule in theory.of_kind("floor", "ceiling"):
+        if relations.literal(rule.label or "")[0] in read:
+            message = (
+                "a bound on a probability cannot hold for a class that rules between answers move"
+            )
+            raise theory.error(rule, message, "Use always(c) or never(c) here.")
+    task, is_sequence = heads[0].task, any(offset for r in relations.all for _, offset in r.reads)
+    if isinstance(task, Exclusive) and task.is_open and not (heads[1:] or is_sequence):
+        raise ModelError(
+            f"'{heads[0].name}' is raw scores, which could be classes or separate labels, and rules "
+            "between answers mean something else for each. Give --task multilabel or --task multiclass."
+        )
+
+
+def _repaired(
+    scoring: Scoring, guardings: list[Guarding], blocks: list[str], asks_possible: bool
+) -> tuple[list[str], list[str]]:
+    emit, has_positions = scoring.emit, scoring.heads[0].has_positions
+
+    def flat(block: str) -> str:
+        return (
+            emit.reshape(emit.spread(block, emit.slice(blocks[0], 0, 1, 0)), 0, -1)
+            if has_positions
+            else block
+        )
+
+    repair = Repair(
+        guardings, [head.width for head in scoring.heads], [flat(block) for block in blocks]
+    )
+    moved = repair.repaired(flat)
+    moved = [
+        emit.op("Reshape", new, emit.op("Shape", old)) if has_positions else new
+        for new, old in zip(moved, blocks)
+    ]
+    return moved, [repair.lower([repair.possible], "bool")] if asks_possible else []
+
+
+def _alone(scoring: Scoring, guarding: Guarding, logits: str) -> str:
+    emit, head, theory = scoring.emit, scoring.heads[guarding.head], guarding.theory
+    if not (rules := theory.about(guarding.head, *GUARANTEED)):
         return logits
-    emit.scope, dtype = "weighted/", patch.head.dtype
-    (added,) = lower_crisp(emit, patch.theory.circuit, [(offsets, dtype)], patch.tensors())
-    return emit.op("Add", logits, added)
-
-
-def apply_guarantees(emit: Emitter, patch: Patch, logits: str) -> str:
-    """Bound the logits where a guarantee holds, and pass the others through bit for bit."""
-    if not patch.theory.of_kind(*GUARANTEED):
-        return logits
-    emit.scope, dtype, limit = "guard/", patch.head.dtype, _limit(patch)
-    verdict = _verdict(patch, limit)
-    # Where is several times faster with a full mask than with one that it must broadcast.
-    outputs = [([verdict.touched] * patch.head.width, "bool"), (verdict.ceilings, dtype)]
-    outputs += [(verdict.floors, dtype)] if verdict.floors else []
-    touched, ceilings, *floors = lower_crisp(emit, patch.theory.circuit, outputs, patch.tensors())
-    bounded = emit.above(emit.clip(logits, -limit, limit, dtype), -1.5 * limit, dtype)
-    for floor in floors:
-        bounded = emit.op("Max", bounded, floor)
-    return emit.op("Where", touched, emit.op("Min", bounded, ceilings), logits)
+    task, columns = head.task, sorted({theory.column(rule) or 0 for rule in rules})
+    is_sparse = (
+        isinstance(task, Exclusive) and task.is_open and task.width > max(_WIDE, 8 * len(columns))
+    )
+    if not is_sparse or emit.opset < 11 or any(rule.value is not None for rule in rules):
+        return from_block(emit, head, task.guard(guarding, as_block(emit, head, logits)))
+    # One more column stands for all the others, by holding the size of the largest.
+    axis, places = 1 + head.has_positions, {column: place for place, column in enumerate(columns)}
+    high, low = [emit.reduce(op, logits, [axis], keep=True) for op in ("ReduceMax", "ReduceMin")]
+    named = emit.op("Gather", logits, indices(*columns), axis=axis)
+    few = emit.op("Concat", named, emit.op("Max", high, emit.op("Neg", low)), axis=axis)
+    own = {r.label or "": Place(guarding.head, places[theory.column(r) or 0]) for r in rules}
+    smaller = replace(task, classes=Classes(len(columns) + 1), width=len(columns) + 1)
+    block = smaller.guard(
+        guarding._replace(theory=replace(theory, places={**theory.places, **own})),
+        as_block(emit, head, few),
+    )
+    moved = from_block(emit, head, emit.slice(block, 0, len(columns), 0))
+    return emit.op(
+        "ScatterElements", logits, emit.spread(indices(*columns), moved), moved, axis=axis
+    )

@@ -6,15 +6,13 @@ A host node changes only in which names it reads and writes. All else is added u
 import base64
 import hashlib
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from onnx_ski.circuit.schema import Input
-from onnx_ski.errors import ModelError
-from onnx_ski.graph.emitter import OLDEST_OPSET, OWN_OPSET, Emitter
 from onnx_ski.graph.index import Graph, declared, rename_reads, topological_order
-from onnx_ski.graph.model import Model
+from onnx_ski.graph.model import Model, Raise
 from onnx_ski.graph.shapes import is_stale, layout_of
 
 
@@ -25,21 +23,16 @@ class Undo:
     prefix: str
     renamed: dict[str, str]
     added_inputs: list[str]
-    added_opset: bool
+    # How many opsets were added at the end of the host's own.
+    added_opset: int
     # Where each remaining node stood in the host, if the host's nodes were not sorted.
     positions: list[int]
     # The stale shapes that were taken out, each with its position.
     stale: list[tuple[int, str]]
     host_digest: str
-
-
-def emitter_for(graph: Graph, stem: str = "ski") -> Emitter:
-    if 0 < graph.opset < OLDEST_OPSET:
-        raise ModelError(
-            f"{graph.model.name} uses opset {graph.opset}, and rules need {OLDEST_OPSET} or later. "
-            "Export it again, or upgrade it with onnx.version_converter."
-        )
-    return Emitter(graph.opset or OWN_OPSET, graph.free_prefix(stem))
+    added_outputs: list[str] = field(default_factory=list)
+    # What raising the host's opset changed, if that was needed.
+    raised: Raise | None = None
 
 
 def _digest(nodes: Iterable[NodeProto]) -> str:
@@ -55,7 +48,7 @@ def _clone(node: NodeProto) -> NodeProto:
 
 class Splice:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.emit = graph, emitter_for(graph)
+        self.graph, self.emit = graph, graph.emitter("ski")
         self._nodes = [_clone(node) for node in graph.nodes]
         self._renamed: dict[str, str] = {}
         # The patched head's own copies of nodes, and of tensors, that it used to share.
@@ -102,9 +95,20 @@ class Splice:
 
         return private, attach
 
-    def finish(self, side_inputs: Collection[Input], batch: int | str | None) -> tuple[Model, Undo]:
+    def rewired(self) -> Model:
+        """Give the host's own nodes as they now read and write, without those that were added."""
+        model = self.graph.model.copy()
+        del model.proto.graph.node[:]
+        model.proto.graph.node.extend(self._nodes)
+        return model
+
+    def finish(
+        self, side_inputs: Collection[Input] = (), outputs: Collection[Input] = ()
+    ) -> tuple[Model, Undo]:
         source, emit = self.graph, self.emit
-        model = source.model.copy()
+        model = replace(source.model.copy(), raised=None)
+        axis = next(iter(source.inputs[0].type.tensor_type.shape.dim), None)
+        batch = (axis.dim_value or axis.dim_param or None) if axis else None
         graph, added = model.proto.graph, list(emit.nodes)
         if model.proto.ir_version < 4:
             # Here an initializer would have to be listed as an input, and inputs must not change.
@@ -120,16 +124,19 @@ class Splice:
         del graph.node[:]
         graph.node.extend(nodes[index] for index in order)
         graph.input.extend(declared(given, batch) for given in side_inputs)
-        if not source.opset:
-            model.proto.opset_import.append(helper.make_opsetid("", emit.opset))
+        graph.output.extend(declared(given, batch) for given in outputs)
+        opsets = emit.imports(model.proto)[len(model.proto.opset_import) :]
+        model.proto.opset_import.extend(opsets)
         return model, Undo(
             emit.prefix,
             self._renamed,
             [given.name for given in side_inputs],
-            not source.opset,
+            len(opsets),
             [] if positions == sorted(positions) else positions,
             _drop_stale_shapes(graph, source),
             _digest(source.model.proto.graph.node),
+            [given.name for given in outputs],
+            source.model.raised,
         )
 
 
@@ -158,13 +165,12 @@ def undo_splice(patched: Model, undo: Undo) -> Model | None:
         return None
     del graph.node[:]
     graph.node.extend(nodes)
-    for values in (graph.initializer, graph.value_info, graph.input):
+    for values in (graph.initializer, graph.value_info, graph.input, graph.output):
         for position in reversed(range(len(values))):
             name = values[position].name
-            if name.startswith(undo.prefix) or name in undo.added_inputs:
+            if name.startswith(undo.prefix) or name in (*undo.added_inputs, *undo.added_outputs):
                 del values[position]
     for position, info in undo.stale:
         graph.value_info.insert(position, ValueInfoProto.FromString(base64.b64decode(info)))
-    if undo.added_opset:
-        del host.proto.opset_import[-1]
-    return host
+    del host.proto.opset_import[len(host.proto.opset_import) - undo.added_opset :]
+    return replace(host, raised=undo.raised and Raise(*undo.raised))

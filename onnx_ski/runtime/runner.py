@@ -6,13 +6,14 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import ModelError
-from onnx_ski.graph.emitter import Array, Emitter
+from onnx_ski.graph.emitter import Emitter
 from onnx_ski.graph.index import Graph, fixed_batch
 from onnx_ski.graph.model import Model
-from onnx_ski.runtime.sessions import Device, blaming, cuda_index, open_session
+from onnx_ski.options import Device
+from onnx_ski.runtime.sessions import blaming, cuda_index, open_session
 
 Feeds = Mapping[str, Array]
 
@@ -66,33 +67,54 @@ def with_free_batch(model: Model, batch: int) -> Model:
 
 
 class Runner:
-    """Runs a model that `Graph.cut` made. Every input and output has a row for each example."""
+    """Runs a model that `cut` made. Every input and output has a row for each example."""
 
     def __init__(self, model: Model, device: Device = "cpu") -> None:
         self.model, self.device = model, device
         self.outputs = [output.name for output in model.proto.graph.output]
         self._session = open_session(model, device)
-        self._inputs = {given.name: given for given in self._session.get_inputs()}
+        self.inputs = {given.name for given in self._session.get_inputs()}
+        # A converter may have changed an input's float type since the model was patched.
+        floats = {
+            "tensor(float16)": np.float16,
+            "tensor(float)": np.float32,
+            "tensor(double)": np.float64,
+        }
+        self._types = {
+            g.name: floats[g.type] for g in self._session.get_inputs() if g.type in floats
+        }
         self.fixed_batch = fixed_batch(Graph(model))
         self._may_free = bool(self.fixed_batch) and not mixes_rows(model)
+        self._has_run = False
         weights = model.proto.graph.initializer
-        gathered = [prod(t.dims) for t in weights if t.data_type == TensorProto.INT64]
-        self._widest = max([1, *gathered])
+        # A Gather with stored indices makes that many numbers for each row.
+        picks = {node.input[1] for node in model.proto.graph.node if node.op_type == "Gather"}
+        self._widest = max([1, *(prod(tensor.dims) for tensor in weights if tensor.name in picks)])
         self._is_heavy = mixes_rows(model) or sum(prod(t.dims) for t in weights) > _LARGE_MODEL
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         count = row_count(feeds)
-        if missing := self._inputs.keys() - feeds.keys():
+        if missing := self.inputs - feeds.keys():
             raise ModelError(
                 f"the data have nothing for the input '{min(missing)}' of {self.model.name}."
             )
-        feeds = {name: feeds[name] for name in self._inputs}
+        if not self.inputs:
+            with blaming(self.model, "run"):
+                return dict(zip(self.outputs, self._session.run(self.outputs, {})))
+        feeds = self._typed(feeds)
         if self._may_free and count > 8 * (self.fixed_batch or 0):
             self.try_free_batch(feeds)
         step = self.step(feeds)
-        parts = [
-            self._run(take(feeds, slice(start, start + step))) for start in range(0, count, step)
-        ]
+        try:
+            parts = [self._run(take(feeds, slice(at, at + step))) for at in range(0, count, step)]
+        except ModelError:
+            if self.fixed_batch or count == 1 or self._has_run:
+                raise
+            # The inputs take any batch, but an export may have built a batch of one into a Reshape.
+            self._run(take(feeds, slice(1)))
+            self.fixed_batch, self._may_free = 1, not mixes_rows(self.model)
+            return self.run(feeds)
+        self._has_run |= count > 1
         return {
             name: columns[0]
             if len(columns) == 1
@@ -100,17 +122,24 @@ class Runner:
             for name, columns in zip(self.outputs, zip(*parts))
         }
 
+    def _typed(self, feeds: Feeds) -> Feeds:
+        with np.errstate(over="ignore"):
+            return {
+                name: feeds[name].astype(self._types.get(name, feeds[name].dtype), copy=False)
+                for name in self.inputs
+            }
+
     def step(self, feeds: Feeds) -> int:
         """How many of these rows are run at once."""
         if self.fixed_batch or self._is_heavy:
             return self.fixed_batch or _FEW_ROWS
-        widest = max([self._widest, *(values[0].size for values in feeds.values())])
+        widest = max([self._widest, *(values[:1].size for values in feeds.values())])
         return max(8, min(_MOST_ROWS, _NUMBERS // widest))
 
     def seconds(self, feeds: Feeds) -> float:
         """Time one call of the session itself."""
         rows = np.arange(self.fixed_batch or row_count(feeds)) % row_count(feeds)
-        feeds, start = {name: feeds[name][rows] for name in self._inputs}, time.perf_counter()
+        feeds, start = take(self._typed(feeds), rows), time.perf_counter()
         self._session.run(self.outputs, feeds)
         return time.perf_counter() - start
 
@@ -124,7 +153,7 @@ class Runner:
             found = free.run(sample)
         except ModelError:
             return
-        if all(
+        if not free.fixed_batch and all(
             found[name].shape == values.shape and agree(found[name], values, 1e-3).all()
             for name, values in expected.items()
         ):

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
-from typing import Any, Literal
+from typing import Any
 
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnx_ski.errors import ModelError, SkiError
 from onnx_ski.graph.model import Model
-
-Device = Literal["cpu", "cuda"]
+from onnx_ski.options import Device
 
 _CUDA = "CUDAExecutionProvider"
 _FAULTS = (

@@ -1,14 +1,14 @@
 """What the training loop needs of an engine, and which engine can run an objective."""
 
-import os
 from importlib.util import find_spec
 from typing import Protocol
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import TrainingError, listing
-from onnx_ski.graph.emitter import Array
+from onnx_ski.options import Descent
 from onnx_ski.training import ort_engine
 from onnx_ski.training.objective import Objective
-from onnx_ski.training.settings import Settings
+from onnx_ski.training.processes import is_distributed
 
 
 class Engine(Protocol):
@@ -39,27 +39,14 @@ def require_torch(reason: str) -> None:
         raise NoEngine(f"{reason}. Install torch, or onnx-ski's 'torch' extra.")
 
 
-def is_distributed() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
-def is_first_process() -> bool:
-    return not is_distributed() or os.environ.get("RANK", "0") == "0"
-
-
-def start_engine(
-    objective: Objective, batch: int, settings: Settings, is_scout: bool = False
-) -> Engine:
-    """A scout is a small linear problem, which each process solves alike on its own CPU."""
-    if is_scout:
-        return ort_engine.OrtEngine(objective, batch, "cpu")
-    choice = settings.engine
+def start_engine(objective: Objective, batch: int, options: Descent) -> Engine:
+    choice, device = options.get("engine", "auto"), options.get("device", "cpu")
     if choice == "ort" and is_distributed():
         raise TrainingError("only the torch engine trains under torchrun. Leave --engine out.")
     lacking = "training under torchrun needs the torch engine"
     if choice != "torch" and not is_distributed():
         if not (obstacles := ort_engine.obstacles(objective, batch)):
-            return ort_engine.OrtEngine(objective, batch, settings.device)
+            return ort_engine.OrtEngine(objective, batch, device)
         lacking = f"the ort engine trains dense networks only, and cannot pass {listing(obstacles)}"
         if choice == "ort":
             raise NoEngine(f"{lacking}. Use --engine torch.")
@@ -72,4 +59,4 @@ def start_engine(
         raise NoEngine(
             f"{which} train through {listing(unknown)}. Use --train rules, or a later --at."
         )
-    return TorchEngine(objective, settings.device)
+    return TorchEngine(objective, device)

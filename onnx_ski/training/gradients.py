@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from onnx_ski.graph.emitter import Array, Emitter, Operand, indices
+from onnx_ski.circuit.operations import Array
+from onnx_ski.graph.emitter import Emitter, Operand, indices
 from onnx_ski.graph.index import Graph, attribute
 
 
 @dataclass(frozen=True)
-class Site:
+class Edge:
     """One input of one node, and the gradient `g` that has reached the node's output `y`."""
 
     emit: Emitter
@@ -66,7 +67,7 @@ class Site:
         return self.emit.reduce(op_type, x, [len(self.shape(self.y)) - 1], keep=True)
 
 
-def _product(s: Site) -> str:
+def _product(s: Edge) -> str:
     if s.slot == 2:
         beta = attribute(s.node, "beta", 1.0)
         return s.summed(s.g if beta == 1 else s.times(s.g, beta))
@@ -79,37 +80,37 @@ def _product(s: Site) -> str:
     return gradient if alpha == 1 else s.times(gradient, alpha)
 
 
-def _quotient(s: Site) -> str:
+def _quotient(s: Edge) -> str:
     share = s.op("Div", s.g, s.node.input[1])
     return s.summed(s.op("Neg", s.times(share, s.y)) if s.slot else share)
 
 
-def _extreme(s: Site) -> str:
+def _extreme(s: Edge) -> str:
     hits = [s.emit.cast(s.emit.equal(x, s.y), bool, "float32") for x in s.node.input]
     return s.summed(s.op("Div", s.times(s.g, hits[s.slot]), s.op("Sum", *hits)))
 
 
-def _clip(s: Site) -> str:
+def _clip(s: Edge) -> str:
     given = [*s.node.input[1:], "", ""]
     low = given[0] or attribute(s.node, "min", -math.inf)
     high = given[1] or attribute(s.node, "max", math.inf)
     return s.times(s.g, s.step(s.op("Sub", s.x, low)), s.step(s.op("Sub", high, s.x)))
 
 
-def _positive(s: Site, x: str) -> str:
+def _positive(s: Edge, x: str) -> str:
     """1 above zero and else 0. A slope this steep is a step, in one node and not two."""
     return s.op("HardSigmoid", x, alpha=3e38, beta=0.0)
 
 
-def _leaky(s: Site, below: Operand | float) -> str:
+def _leaky(s: Edge, below: Operand | float) -> str:
     return s.times(s.g, s.op("Add", below, s.times(_positive(s, s.x), s.op("Sub", 1, below))))
 
 
-def _bell(s: Site, width: float) -> str:
+def _bell(s: Edge, width: float) -> str:
     return s.op("Exp", s.times(s.x, s.x, -width))
 
 
-def _gelu(s: Site) -> str:
+def _gelu(s: Edge) -> str:
     if attribute(s.node, "approximate", "none") == "none":
         below = s.times(s.op("Add", s.op("Erf", s.times(s.x, 0.5**0.5)), 1), 0.5)
         return s.times(s.g, s.op("Add", below, s.times(s.x, _bell(s, 0.5), (2 * math.pi) ** -0.5)))
@@ -119,7 +120,7 @@ def _gelu(s: Site) -> str:
     return s.times(s.g, s.op("Add", below, s.times(s.x, slope)))
 
 
-def _normalisation(s: Site) -> str:
+def _normalisation(s: Edge) -> str:
     x, scale = s.node.input[:2]
     by_row = s.node.op_type == "LayerNormalization"
     centred = s.op("Sub", x, s.row_sum(x, "ReduceMean") if by_row else s.node.input[3])
@@ -135,7 +136,7 @@ def _normalisation(s: Site) -> str:
     return s.op("Div", gradient, deviation)
 
 
-def _reduction(s: Site) -> str:
+def _reduction(s: Edge) -> str:
     own, kept = s.shape(s.x), s.shape(s.y)
     given = s.graph.value(s.node.input[1]) if s.node.input[1:] else attribute(s.node, "axes")
     axes = range(len(own)) if given is None else [axis % len(own) for axis in given]
@@ -145,17 +146,17 @@ def _reduction(s: Site) -> str:
     return s.op("Expand", column, indices(*own))
 
 
-def _part(s: Site) -> str:
+def _part(s: Edge) -> str:
     axis = attribute(s.node, "axis")
     start = sum(s.shape(name)[axis] for name in s.node.input[: s.slot])
     return s.emit.slice(s.g, start, start + s.shape(s.x)[axis], axis % len(s.shape(s.x)))
 
 
-def _reshaped(s: Site) -> str:
+def _reshaped(s: Edge) -> str:
     return s.op("Reshape", s.g, indices(*s.shape(s.x)))
 
 
-RULES: dict[str, Callable[[Site], str]] = {
+RULES: dict[str, Callable[[Edge], str]] = {
     "Identity": lambda s: s.g,
     "Cast": lambda s: s.g,
     "Neg": lambda s: s.op("Neg", s.g),
@@ -241,5 +242,5 @@ def differentiate(
         gradient = total(node.output[0])
         for slot, name in enumerate(node.input):
             if name in carried:
-                parts[name].append(RULES[node.op_type](Site(emit, graph, node, slot, gradient)))
+                parts[name].append(RULES[node.op_type](Edge(emit, graph, node, slot, gradient)))
     return [total(name) for name in weights]

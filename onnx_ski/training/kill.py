@@ -6,8 +6,10 @@ less the KINS truth at a scale of 1, so it comes from the same compiler.
 
 import numpy as np
 
-from onnx_ski.graph.emitter import Array, Emitter
-from onnx_ski.training.losses import Feeding, Loss, cross_entropy
+from onnx_ski.circuit.operations import Array
+from onnx_ski.graph.emitter import Emitter
+from onnx_ski.tasks.exclusive import cross_entropy
+from onnx_ski.tasks.task import Feeding, Loss
 
 _ONE = np.ones((), np.float32)
 

@@ -1,236 +1,187 @@
-"""Fine-tunes a patch: its new weights and the host's say, and on request the host's own weights."""
+"""Fine-tunes a patch in three steps: calibrate, fit, accept."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 
 import numpy as np
 
+from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.circuit import TRUE
 from onnx_ski.data.batch import Batch
-from onnx_ski.errors import DataError, TrainingError, listing
-from onnx_ski.graph.emitter import Array
-from onnx_ski.language.verdicts import ruled_out
-from onnx_ski.patch.patch import Learned, Patch
+from onnx_ski.errors import TrainingError
+from onnx_ski.options import Scope, Tuning
+from onnx_ski.patch.patch import Patch
 from onnx_ski.patch.probes import crisp_probe
-from onnx_ski.patch.record import Calibration
-from onnx_ski.training.calibration import SOFTNESS, Differences
-from onnx_ski.training.contest import Contest, Result
+from onnx_ski.tasks.chance import CLEARLY
+from onnx_ski.training.acceptance import LIKELY, Acceptance, Held, Outcome, knows_nothing
+from onnx_ski.training.descent import Descended, descend
+from onnx_ski.training.design import designs
 from onnx_ski.training.engine import NoEngine
-from onnx_ski.training.losses import label_matrix, sparing, supervised
-from onnx_ski.training.objective import Trunk
-from onnx_ski.training.readout import class_prior
-from onnx_ski.training.say import choose_say, with_say
-from onnx_ski.training.settings import Scope, Settings
-from onnx_ski.training.trials import Trial, gather_evidence
-from onnx_ski.training.weights import weights_to_train
+from onnx_ski.training.examples import gather, require_classes
+from onnx_ski.training.network import Network, as_served
+from onnx_ski.training.operating_point import as_given, is_outgrown, operating_point
+from onnx_ski.training.out_of_fold import as_evidence
+from onnx_ski.training.ridge import SAYS, one_blas_thread
+from onnx_ski.training.selection import Candidate, Selection
+from onnx_ski.training.trunk import Trunk
+from onnx_ski.training.weights import untied, weights_to_train
 
 log = logging.getLogger("onnx_ski")
 
-_DROPOUT = 0.2
-# The penalty on the squares of new weights, against the loss summed over all rows.
-_RIDGE, _STRICTER = 0.3, 100
-# Rules that leave more than this share of the loss of guessing must prove their worth.
-_INFORMATIVE = 0.9
-# A host that is still learning needs this much say for its gradients to count.
-_LEAST_SAY_IN_TRAINING = 0.3
 
-
-@dataclass(frozen=True)
-class Outcome:
-    patch: Patch
-    engine: str
-    epochs: int
-
-
-def finetune_patch(
-    patch: Patch, rows: Batch, labels: Array, scope: Scope, settings: Settings
-) -> Outcome:
-    host_weights = weights_to_train(patch, scope)
-    if not host_weights and not patch.offered:
+def finetune_patch(patch: Patch, rows: Batch, scope: Scope, options: Tuning) -> list[Outcome]:
+    """Train each head in turn. The last outcome has the whole result."""
+    if scope == "rules" and not patch.theory.offered:
         raise TrainingError(
-            f"{patch.graph.model.name} has no learned rules to train. Inject some, or train the "
-            "model's own weights with --train head or --train all."
+            f"{patch.host.graph.model.name} has no learned rules to train. Inject some, or train "
+            "the model's own weights with --train head or --train all."
         )
-    open_rows = _undecided(patch, rows, labels)
-    trunk = Trunk(patch, rows.part(open_rows), settings.device)
-    loss = supervised(patch, labels[open_rows], settings)
-    if (
-        labels.ndim == 1
-        and (absent := np.bincount(labels, minlength=patch.classes.count) == 0).any()
-    ):
-        names = listing(np.array(patch.classes.names)[absent])
-        if absent.sum() == len(absent) - 1:
-            raise DataError(
-                f"the data have one class only, and none of {names}. Add rows of another."
-            )
-        log.warning(
-            "The data have no row of %s, so check on other rows that it is still answered.", names
+    outcomes = []
+    for head in range(len(patch.host.heads)):
+        with one_blas_thread():
+            outcomes.append(_Head(patch, head, rows, scope, options).train())
+        patch = outcomes[-1].patch
+    return outcomes
+
+
+class _Head:
+    def __init__(self, patch: Patch, head: int, rows: Batch, scope: Scope, options: Tuning) -> None:
+        self.given, self.index, self.options = patch, head, options
+        self.patch, self.readout = (
+            patch if scope == "rules" else untied(patch),
+            patch.parameters.readouts[head],
         )
-        loss = loss if host_weights else sparing(loss, absent)
-    contest = Contest(trunk, labels[open_rows], settings, loss)
-    bare = Trial(contest.trunk, None, host_weights, dropout=settings.dropout or 0.0)
-    plain = None
-    if host_weights and not patch.choices.paper:
-        plain = contest.run(bare, "Training without rules")
-    winner = _with_rules(contest, bare, plain) if patch.offered else plain
-    learned: Learned | None = None
-    if winner is not None:
-        learned, host = winner.trial.parameters(contest.finish(winner))
-    if learned is None and patch.offered:
-        log.warning("The learned rules did not help on held-back rows, so they get no weight.")
-        empty = {join.role: np.zeros((1, join.units), np.float32) for join in patch.joins}
-        learned = Learned(Calibration([]), empty, numbers=patch.parameters.numbers)
-    if winner is None:
-        return Outcome(patch.updated(learned, {}), "ort", 0)
-    return Outcome(patch.updated(learned, host), winner.run.engine.name, len(winner.run.rates))
-
-
-def _undecided(patch: Patch, rows: Batch, labels: Array) -> Array | slice:
-    """Pick the rows whose answer the guarantees leave open. The others would only mislead."""
-    theory, is_settled = patch.theory, np.zeros(len(labels), bool)
-    guarantees = theory.of_kind("always", "never")
-    if guarantees and patch.task == "regression":
-        is_settled |= crisp_probe(patch, [r.holds for r in guarantees]).read(rows.feeds).any(axis=1)
-    elif guarantees and patch.task != "multilabel":
-        touched, barred = ruled_out(
-            theory, theory.place(patch.classes, guarantees), patch.classes.count
+        self.host_weights = weights_to_train(self.patch, head, scope)
+        self.trunk = Trunk(self.patch.host, head, rows, options.get("device", "cpu"))
+        own = require_classes(
+            gather(self.patch, self.trunk, options.get("seed", 0), options.get("class_weights"))
         )
-        truths = crisp_probe(patch, [*barred, touched]).read(rows.feeds)
-        is_lost = truths[np.arange(len(labels)), labels]
-        is_settled = truths[:, -1] & (is_lost | ((~truths[:, :-1]).sum(axis=1) == 1))
-    return np.flatnonzero(~is_settled) if 0 < is_settled.sum() < len(labels) - 10 else slice(None)
+        self.evidence = as_evidence(self.trunk, own, patch.theory.say, options)
+        # A host that goes on training has no other scores than its own.
+        examples = own if self.host_weights else self.evidence
+        self.is_out_of_fold = examples is not own
+        self.examples, self.design = as_served(self.patch, self.trunk, examples)
 
-
-def _with_rules(contest: Contest, bare: Trial, plain: Result | None) -> Result | None:
-    """Train with the rules, and fall back on `plain`, or on the host as it is, unless they help."""
-    patch, start = contest.trunk.patch, contest.trunk.patch.parameters
-    if start.calibration and not start.calibration.kept:
-        start = replace(patch.updated(None, {}).parameters, numbers=start.numbers)
-    differences = Differences(patch, contest.trunk.rows.feeds)
-    units = differences.units(start.numbers)
-    trial = replace(bare, ridge=_RIDGE / len(contest.labels))
-    host_held, host = contest.untrained()
-    if host.loss > 3 * contest.chance_loss() and not trial.host_weights:
-        log.warning(
-            "The host's loss on these data is far above that of guessing. If its inputs are scaled "
-            "outside it, declare that with standardised(…), or the result will not fit them."
-        )
-    if start.is_trained or patch.choices.paper:
-        evidence = gather_evidence(contest.trunk, start, differences.scales(SOFTNESS[0]), units)
-        trial = replace(trial, evidence=evidence, say=contest.settings.say or start.say)
-        results, is_informative = [_trained(contest, trial, may_stay=start.is_trained)], True
-        # On rows that the host has memorised, "no weight" would wrongly undo an earlier choice.
-        is_settled = patch.choices.paper or patch.host_trained or contest.error_rate(host) < 0.01
-    else:
-        options = dict.fromkeys(tuple(differences.scales(softness)) for softness in SOFTNESS)
-        alone = min(
-            (_alone(contest, trial, start, list(scales), units) for scales in options),
-            key=_held_loss,
-        )
-        alone = _leaner(contest, trial, start, alone, units)
-        scout, is_settled = choose_say(contest, alone, host)
-        results = _in_full(contest, trial, scout, is_settled)
-        is_informative = contest.share_left(alone) < _INFORMATIVE
-    if is_settled:
-        return results[0]
-
-    def is_acceptable(result: Result) -> bool:
-        if plain:
-            return result.overall.loss < host.loss and contest.is_no_worse(
-                result.run.held, plain.run.held
-            )
-        is_proven = contest.clearly_helps(result, host) and contest.is_no_worse(
-            result.run.held, host_held
-        )
-        return is_proven or (is_informative and contest.is_harmless(result.overall, host))
-
-    may_nudge = is_informative and not (plain or start.is_trained)
-    candidates = chain(results, _nudges(contest, results[0].trial) if may_nudge else ())
-    return next(filter(is_acceptable, candidates), plain)
-
-
-def _nudges(contest: Contest, trial: Trial) -> Iterator[Result]:
-    """Last resorts: ever shorter steps from the host toward a cautious fit on all rows."""
-    ridge = _STRICTER * _RIDGE / len(contest.labels)
-    scout = Trial(
-        contest.trunk, trial.evidence, [], ridge=ridge, joins_hidden=False, trains_numbers=False
-    ).starting_from(None)
-    fitted, _ = scout.parameters(
-        contest.on_all_rows(contest.run(scout, "Trying smaller weights")).weights()
-    )
-    for share in (1, 1 / 4, 1 / 16) if fitted else ():
-        yield contest.as_it_starts(scout.starting_from(share * fitted.weights["output"]))  # type: ignore[union-attr]
-
-
-def _held_loss(result: Result) -> float:
-    return result.run.held.loss
-
-
-def _in_full(contest: Contest, trial: Trial, scout: Result, is_memorised: bool) -> list[Result]:
-    """Train in full with what the scouts found, and give the candidates, the best first."""
-    scouts, settings = [scout], contest.settings
-    if not is_memorised:
-        # The cautious way: start from the host as it is, and let only strong evidence move it.
-        gentle = replace(scout.trial, ridge=_STRICTER * trial.ridge, say=settings.say or 1.0)
-        scouts.append(contest.run(gentle.starting_from(None), "Trying smaller weights"))
-        scouts.sort(key=_held_loss)
-    elif settings.dropout is None:
-        # Dropout makes a host err on its own rows, and so leaves the rules something to learn.
-        trial = replace(trial, dropout=_DROPOUT)
-    best = scouts[0].trial
-    say = (
-        max(best.say, _LEAST_SAY_IN_TRAINING)
-        if trial.host_weights and not settings.say
-        else best.say
-    )
-    full = _trained(
-        contest, replace(trial, evidence=best.evidence, say=say, ridge=best.ridge), may_stay=False
-    )
-    if trial.host_weights:
-        return [full]
-    return [full, *scouts] if contest.is_no_worse(full.run.held, scouts[0].run.held) else scouts
-
-
-def _alone(
-    contest: Contest, trial: Trial, start: Learned, scales: list[float], units: Array
-) -> Result:
-    """See how well the rules predict with no host at all."""
-    patch, evidence = contest.trunk.patch, gather_evidence(contest.trunk, start, scales, units)
-    scout = Trial(
-        contest.trunk, evidence, [], ridge=trial.ridge, joins_hidden=False, trains_numbers=False
-    )
-    if patch.task != "regression":
-        truths, rows = patch.truths(evidence.start.calibration), contest.fitted
-        labels = label_matrix(patch, contest.labels[rows])
-        scout = scout.starting_from(class_prior(patch, truths, evidence.values[rows], labels))
-    return contest.run(with_say(contest, scout, 0.0), "Trying the rules alone")
-
-
-def _leaner(contest: Contest, trial: Trial, start: Learned, alone: Result, units: Array) -> Result:
-    """Drop the goals' truths if the classes' own already get every row right."""
-    classes = [index for index, truth in enumerate(contest.trunk.patch.offered) if truth.label]
-    calibration = alone.trial.evidence and alone.trial.evidence.start.calibration
-    if contest.error_rate(alone.overall) or not classes or not calibration:
-        return alone
-    weights = {role: columns[[*classes, -1]] for role, columns in start.weights.items()}
-    start = replace(start, calibration=replace(calibration, kept=classes), weights=weights)
-    lean = _alone(contest, trial, start, calibration.scales, units)
-    return alone if contest.error_rate(lean.overall) else lean
-
-
-def _trained(contest: Contest, trial: Trial, may_stay: bool) -> Result:
-    try:
-        return contest.run(trial, "Training", may_stay)
-    except NoEngine as error:
-        roles = [join.role for join in contest.trunk.patch.joins]
+    def train(self, keeps_point: bool = True) -> Outcome:
+        judge = self.calibrate(keeps_point)
+        network, linear, descended = self.fit(judge)
         if (
-            trial.host_weights
-            or roles != ["hidden", "output"]
-            or contest.settings.engine != "auto"
-            or may_stay
+            self.host_weights
+            and descended
+            and judge.keeps_point
+            and is_outgrown(*descended.held, judge.point)
         ):
-            raise
-        result = contest.run(replace(trial, joins_hidden=False, dropout=0.0), "Training")
-        log.warning("Only the output layer's new weights were trained, because %s", error)
-        return result
+            return self.train(keeps_point=False)
+        return self.accept(judge, network, linear, descended)
+
+    def calibrate(self, keeps_point: bool) -> Acceptance:
+        """Find the operating point that is to be kept, and so the loss that training lowers."""
+        sample, builder = self.examples.sample(), Builder(self.patch.theory.circuit)
+        if (
+            not keeps_point
+            or self.options.get("recalibrate")
+            or self.options.get("class_weights")
+            or knows_nothing(sample)
+        ):
+            return Acceptance(
+                sample, as_given(sample, spares=not self.host_weights), keeps_point=False
+            )
+        clauses = [
+            rule.holds
+            for rule in self.patch.theory.about(self.index, "learned")
+            if rule.holds != TRUE
+        ]
+        is_covered = sample.read(crisp_probe(self.patch, builder, [builder.any_of(clauses)]))[:, 0]
+        return Acceptance(
+            sample,
+            operating_point(sample, is_covered, is_training=bool(self.host_weights)),
+            keeps_point=True,
+        )
+
+    def fit(self, judge: Acceptance) -> tuple[Network, Candidate | None, Descended | None]:
+        """Fit the output layer's new weights exactly, if they are new. Then descend on everything."""
+        patch, options, design, linear = self.patch, self.options, self.design, None
+        if (
+            patch.theory.offered
+            and not design
+            and patch.plan.joins[self.index][-1].role == "output"
+        ):
+            # A host that is training can scale its own scores.
+            say = options.get("say") or (
+                self.readout.say if self.host_weights or self.readout.say != 1 else None
+            )
+            selection = Selection(
+                patch,
+                self.index,
+                replace(judge, examples=self.evidence.sample()),
+                SAYS if say is None else (say, say),
+                options.get("progress"),
+            )
+            linear = selection.choose()
+            linear = linear if linear.is_accepted or not self.host_weights else None
+            design = linear.design if linear else None
+        elif patch.theory.offered and not design:
+            design = next(designs(patch, self.index, judge.examples))
+        network = Network(patch, self.trunk, self.examples, judge.point, design, self.host_weights)
+        try:
+            return network, linear, descend(network, linear, options)
+        except NoEngine as error:
+            if (
+                not linear
+                or self.host_weights
+                or patch.theory.numbers
+                or options.get("engine", "auto") != "auto"
+            ):
+                raise
+            log.warning("Only the output layer's new weights were trained, because %s", error)
+            return network, linear, None
+
+    def accept(
+        self,
+        judge: Acceptance,
+        network: Network,
+        linear: Candidate | None,
+        descended: Descended | None,
+    ) -> Outcome:
+        start, engine = (
+            network.start(linear.whole) if linear else None,
+            descended.run.engine.name if descended else "none",
+        )
+        if (
+            descended
+            and judge.is_harmless(descended.held)
+            and self._helps(judge, linear, descended)
+        ):
+            weights = descended.on_all_rows(np.unique(self.examples.owners), start)
+            return Outcome(
+                network.patched(weights),
+                descended.held,
+                engine,
+                len(descended.run.rates),
+                self.is_out_of_fold,
+            )
+        if linear and start and linear.is_accepted and not self.host_weights:
+            return Outcome(network.patched(start), linear.held, engine, 0, self.is_out_of_fold)
+        if self.host_weights or self.design:
+            log.warning(
+                "Training did worse on held-back rows than the model does now, so the model stays as it is."
+            )
+        else:
+            log.warning("The learned rules did not help on held-back rows, so they get no weight.")
+        patch = (
+            self.given
+            if self.design
+            else Network(self.given, self.trunk, self.examples, judge.point, None, []).patched({})
+        )
+        return Outcome(
+            patch, Held(judge.examples, judge.examples.served), engine, 0, self.is_out_of_fold
+        )
+
+    def _helps(self, judge: Acceptance, linear: Candidate | None, descended: Descended) -> bool:
+        """Rules must earn a place. Descent that only goes on from there must not lose ground."""
+        if not (self.host_weights or self.design or (linear and linear.is_accepted)):
+            # Hidden layers that know the rows can feign a gain, by passing on what they know.
+            is_fair = not (self.is_out_of_fold and linear) or bool(self.patch.theory.numbers)
+            return is_fair and judge.gain(descended.held) > CLEARLY
+        is_asked_for = bool(self.host_weights or self.options.get("epochs"))
+        return is_asked_for or judge.gain(descended.held, descended.first) > -LIKELY

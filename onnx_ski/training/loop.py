@@ -1,88 +1,56 @@
-"""The one training loop: held-back rows, a falling learning rate, and early stopping."""
+"""The one loop of gradient descent: a falling learning rate, and early stopping."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.errors import DataError, TrainingError, counted
-from onnx_ski.graph.emitter import Array
+from onnx_ski.circuit.operations import Array
+from onnx_ski.errors import TrainingError
+from onnx_ski.options import Descent
 from onnx_ski.training.engine import Engine, start_engine
 from onnx_ski.training.objective import NOISE_ROWS, Objective
-from onnx_ski.training.settings import Settings
-
-_HELD_SHARE, _MOST_HELD, _FEWEST_ROWS = 0.2, 10_000, 5
-_HEAVY_WEIGHTS = 1_000_000
 
 # Gives the rows of one epoch, in order.
 Draw = Callable[[np.random.Generator], Array]
-
-
-class Fit(NamedTuple):
-    """How a model does on some rows."""
-
-    losses: Array
-    logits: Array
-
-    @property
-    def loss(self) -> float:
-        return float(self.losses.mean(dtype=np.float64))
+# With this many rows, the few that were held back are not worth a second run.
+_PLENTY = 40_000
 
 
 @dataclass(frozen=True)
 class Run:
-    """The best epoch of one training run."""
-
     weights: dict[str, Array]
-    # The learning rate of each epoch up to it.
+    # The learning rate of each epoch that led to them.
     rates: list[float]
-    held: Fit
+    # The logits and the loss on the rows that were watched, at the start and at the end.
+    first: Array
+    first_loss: float
+    logits: Array
+    loss: float
     engine: Engine
 
 
-def hold_back(labels: Array, seed: int) -> tuple[Array, Array]:
-    """Split the rows, giving the held-back part its share of each class and no class's only row."""
-    count = len(labels)
-    if count < _FEWEST_ROWS:
-        raise DataError(
-            f"training needs at least {_FEWEST_ROWS} rows, and has {counted(count, 'row')}."
-        )
-    order = np.random.default_rng(seed).permutation(count)
-    order = order[np.argsort(labels[order], kind="stable")] if labels.ndim == 1 else order
-    stride = max(round(1 / _HELD_SHARE), count // _MOST_HELD)
-    is_held = np.zeros(count, bool)
-    is_held[order[stride - 1 :: stride]] = True
-    if labels.ndim == 1 and (shared := is_held & (np.bincount(labels)[labels] > 1)).any():
-        is_held = shared
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+def shuffled(rows: Array) -> Draw:
+    return lambda random: random.permutation(rows)
 
 
-def shuffled(rows: Array, most: int | None = None) -> Draw:
-    return lambda random: random.permutation(rows)[:most]
+def mean_loss(engine: Engine, rows: Array) -> float:
+    return float(engine.evaluate(rows)[0].mean(dtype=np.float64))
 
 
 class Trainer:
+    """`rows` is about how many an epoch has."""
+
     def __init__(
-        self,
-        objective: Objective,
-        settings: Settings,
-        draw: Draw,
-        title: str,
-        is_scout: bool,
-        trains_host: bool,
+        self, objective: Objective, options: Descent, rows: int, trains_host: bool
     ) -> None:
-        self.objective, self.settings, self.draw = objective, settings, draw
-        self.title, self.is_scout = title, is_scout
-        rows = self.rows = len(draw(np.random.default_rng(0)))
+        self.objective, self.options, self.rows = objective, options, rows
         # A pretrained backbone needs small steps, and cannot afford many.
-        is_heavy = self.is_heavy = (
-            sum(weight.size for weight in objective.weights().values()) > _HEAVY_WEIGHTS
-        )
-        self.rate = settings.learning_rate or (3e-5 if is_heavy else 1e-3)
+        is_heavy = objective.is_heavy
+        self.rate = options.get("learning_rate") or (3e-5 if is_heavy and trains_host else 1e-3)
         usual = 32 if is_heavy else int(np.clip(rows // 200, 32, 256))
-        self.batch = min(settings.batch_size or usual, rows)
+        self.batch = min(options.get("batch_size") or usual, rows)
         steps = math.ceil(rows / self.batch)
         # Few rows make short epochs, so patience is also counted in steps.
         self.patience = 3 if is_heavy else max(9, math.ceil(300 / steps))
@@ -90,42 +58,58 @@ class Trainer:
         # they have been improving.
         self.is_patient = trains_host and not is_heavy
         most = max(300 if self.is_patient else 100, math.ceil(3000 / steps))
-        self.epochs = settings.epochs or (20 if is_heavy else most)
+        self.epochs = 20 if is_heavy else most
 
-    def _epoch(
-        self, engine: Engine, random: np.random.Generator, order: Array, rate: float
-    ) -> None:
+    def _start(self, weights: dict[str, Array] | None) -> tuple[Engine, np.random.Generator]:
+        engine = start_engine(self.objective, self.batch, self.options)
+        if weights:
+            engine.restore(self.objective.weights() | weights)
+        return engine, np.random.default_rng(self.options.get("seed", 0))
+
+    def _epoch(self, engine: Engine, random: np.random.Generator, draw: Draw, rate: float) -> None:
+        order = draw(random)
         batches = np.resize(order, (math.ceil(len(order) / self.batch), self.batch))
         for rows, noise in zip(batches, random.integers(1, NOISE_ROWS, batches.shape)):
             engine.step(rows, noise, rate)
 
-    def _watch(self, fit: Fit, first: Fit, epoch: int, epochs: int) -> Fit:
-        if not fit.loss <= 1e3 * (1 + first.loss):
+    def _watch(self, title: str, loss: float, first: float, epoch: int, epochs: int) -> None:
+        if not loss <= 1e3 * (1 + first):
             raise TrainingError(
-                f"the loss diverged in epoch {epoch}, to {fit.loss:.3g}. Lower --learning-rate, "
+                f"the loss diverged in epoch {epoch}, to {loss:.3g}. Lower --learning-rate, "
                 "and look for extreme values in the data."
             )
-        if self.settings.progress:
-            self.settings.progress(self.title, epoch, epochs, fit.loss)
-        return fit
+        if progress := self.options.get("progress"):
+            progress(title, epoch, epochs, loss)
 
-    def search(self, held: Array, may_stay: bool = False) -> Run:
-        """Train until the held-back loss stops falling, and leave the engine at the best epoch.
-
-        Unless `may_stay`, the starting weights are not among the candidates.
-        """
-        engine = start_engine(self.objective, self.batch, self.settings, self.is_scout)
-        random, rate, rates = np.random.default_rng(self.settings.seed), self.rate, list[float]()
-        first = Fit(*engine.evaluate(held))
-        best = Run(engine.weights(), [], first, engine)
-        lowest, waited, patience = first.loss if may_stay else math.inf, 0, self.patience
-        while len(rates) < self.epochs and waited < patience:
+    def search(
+        self,
+        title: str,
+        draw: Draw,
+        watched: Array,
+        start: dict[str, Array] | None = None,
+        enough: float = -math.inf,
+    ) -> Run:
+        """Train until the loss on the `watched` rows is `enough` or stops falling. Give the best epoch."""
+        if epochs := self.options.get("epochs"):
+            return self.repeat(title, draw, watched, [self.rate] * epochs, start)
+        (engine, random), rate, rates = self._start(start), self.rate, list[float]()
+        losses, first = engine.evaluate(watched)
+        best, waited, patience = (
+            Run({}, [], first, float(losses.mean()), first, math.inf, engine),
+            0,
+            self.patience,
+        )
+        while len(rates) < self.epochs and waited < patience and best.loss > enough:
             rates.append(rate)
-            self._epoch(engine, random, self.draw(random), rate)
-            fit = self._watch(Fit(*engine.evaluate(held)), first, len(rates), self.epochs)
-            waited = 0 if fit.loss < lowest * 0.999 - 1e-6 else waited + 1
-            if fit.loss < lowest:
-                best, lowest = Run(engine.weights(), list(rates), fit, engine), fit.loss
+            self._epoch(engine, random, draw, rate)
+            now, logits = engine.evaluate(watched)
+            loss = float(now.mean(dtype=np.float64))
+            self._watch(title, loss, float(losses.mean()), len(rates), self.epochs)
+            waited = 0 if loss < best.loss * 0.999 - 1e-6 else waited + 1
+            if loss < best.loss:
+                best = Run(
+                    engine.weights(), list(rates), first, best.first_loss, logits, loss, engine
+                )
             if self.is_patient:
                 patience = max(patience, len(rates) - waited)
             if waited and waited % math.ceil(patience / 3) == 0:
@@ -133,11 +117,40 @@ class Trainer:
         engine.restore(best.weights)
         return best
 
-    def repeat(self, draw: Draw, rates: Sequence[float], watched: Array) -> Engine:
-        """Train again on a schedule that `search` found, as when the held-back rows rejoin."""
-        engine = start_engine(self.objective, self.batch, self.settings, self.is_scout)
-        random, first = np.random.default_rng(self.settings.seed), Fit(*engine.evaluate(watched))
+    def repeat(
+        self,
+        title: str,
+        draw: Draw,
+        watched: Array,
+        rates: Sequence[float],
+        start: dict[str, Array] | None = None,
+    ) -> Run:
+        """Train on a given schedule."""
+        engine, random = self._start(start)
+        losses, first = engine.evaluate(watched)
         for epoch, rate in enumerate(rates, 1):
-            self._epoch(engine, random, draw(random), rate)
-            self._watch(Fit(*engine.evaluate(watched)), first, epoch, len(rates))
-        return engine
+            self._epoch(engine, random, draw, rate)
+            now, logits = engine.evaluate(watched)
+            self._watch(title, float(now.mean()), float(losses.mean()), epoch, len(rates))
+        return Run(
+            engine.weights(),
+            list(rates),
+            first,
+            float(losses.mean()),
+            logits,
+            float(now.mean(dtype=np.float64)),
+            engine,
+        )
+
+    def settled(self, rates: list[float]) -> list[float]:
+        """Two slow epochs at the end settle the noise that picking the best epoch hides."""
+        return rates if self.options.get("epochs") else [*rates, rates[-1] / 4, rates[-1] / 16]
+
+    def finish(
+        self, found: Run, draw: Draw, rows: Array, start: dict[str, Array] | None = None
+    ) -> Run:
+        """Train again with the held-back rows too, unless that is too dear or does worse."""
+        if self.rows > _PLENTY or self.objective.is_heavy:
+            return found
+        again = self.repeat("Training on all rows", draw, rows, self.settled(found.rates), start)
+        return again if again.loss <= mean_loss(found.engine, rows) else found

@@ -3,28 +3,30 @@
 Whatever no trained weight affects is computed once, by onnxruntime, and fed in as data.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from onnx_ski.data.batch import Batch
-from onnx_ski.errors import DataError
-from onnx_ski.graph.emitter import Array, element_type
-from onnx_ski.graph.index import Graph, fixed_batch
+from onnx_ski.circuit.operations import Array
+from onnx_ski.graph.cut import cut
+from onnx_ski.graph.emitter import element_type
 from onnx_ski.graph.model import Model
-from onnx_ski.host.sealed import open_logits
-from onnx_ski.patch.patch import Patch
-from onnx_ski.patch.splice import emitter_for
-from onnx_ski.runtime.runner import Runner, row_count, take, with_free_batch
-from onnx_ski.runtime.sessions import Device
+from onnx_ski.runtime.runner import Runner, row_count, take
+from onnx_ski.tasks.task import Loss, row_sums
+from onnx_ski.training.examples import Examples
 from onnx_ski.training.float_twin import Tap, emit_twin
+from onnx_ski.training.ridge import OperatingPoint
+from onnx_ski.training.trunk import Trunk, as_float32
 
 # Dropout masks are drawn from a pool of this many, whose first leaves everything in.
 NOISE_ROWS = 1024
 # Weights that have never been trained, a KBANN's among them, learn this much faster than a host's.
 NEW_WEIGHT_RATE = 10.0
+# With more weights than this, a network counts as a pretrained backbone.
+HEAVY = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -43,71 +45,29 @@ class Objective:
     def outputs(self) -> list[str]:
         return [output.name for output in self.model.graph.output]
 
-    def measure(self, rows: Array) -> tuple[Array, Array]:
-        """Give each row's loss and logits with the weights as they start, and no dropout."""
+    @property
+    def is_heavy(self) -> bool:
+        return sum(prod(tensor.dims) for tensor in self.model.graph.initializer) > HEAVY
+
+    def logits(self, rows: Array) -> Array:
+        """Run the weights as they start, with no dropout."""
         feeds = take(self.data, rows) | take(self.noise, 0 * rows)
-        losses, logits = Runner(Graph(Model(self.model)).cut(self.outputs[1:])).run(feeds).values()
-        return losses.ravel(), logits
+        return Runner(cut(Model(self.model), self.outputs[2:])).run(feeds)[self.outputs[2]]
 
     def weights(self) -> dict[str, Array]:
         stored = {tensor.name: tensor for tensor in self.model.graph.initializer}
         return {name: numpy_helper.to_array(stored[name]) for name in self.rates}
 
 
-def _as_float32(values: Array) -> Array:
-    return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values
-
-
-class Trunk:
-    """A host from its inputs to its logits, and its tensors' values on the training rows."""
-
-    def __init__(self, patch: Patch, rows: Batch, device: Device) -> None:
-        self.patch, self.rows, self.device = patch, rows, device
-        emit = emitter_for(patch.graph, "logits")
-        self.logits = open_logits(emit, patch.graph, patch.head, patch.head.scores)
-        model = patch.graph.cut([self.logits], emit)
-        self.batch = fixed_batch(patch.graph)
-        if self.batch:
-            runner = Runner(model)
-            runner.try_free_batch(rows.feeds)
-            if runner.fixed_batch is None:
-                model, self.batch = with_free_batch(model, self.batch), None
-        self.graph = Graph(model)
-        self._values: dict[str, Array] = dict(rows.feeds)
-
-    def values(self, names: Collection[str]) -> dict[str, Array]:
-        if missing := [name for name in names if name not in self._values]:
-            graph = self.graph if self.graph.live.issuperset(missing) else self.patch.graph
-            self._values |= Runner(graph.cut(missing), self.device).run(self.rows.feeds)
-        values = {name: _as_float32(self._values[name]) for name in names}
-        if (
-            self.logits in values
-            and not (finite := np.isfinite(values[self.logits]).all(axis=1)).all()
-        ):
-            row = self.rows.rows[finite.argmin()]
-            raise DataError(
-                f"the model's output on row {row} is not finite. Correct or remove that row."
-            )
-        return values
-
-    def is_per_row(self, names: Collection[str]) -> bool:
-        """Whether these tensors have one row for each example, and so can be computed ahead."""
-        names = [name for name in names if name not in self._values]
-        count = self.batch or 7
-        sample = take(self.rows.feeds, np.arange(count) % row_count(self.rows.feeds))
-        found = Runner(self.graph.cut(names)).run(sample) if names else {}
-        is_shape = self.batch == 1 and any(
-            v.dtype.kind == "i" and v.ndim == 1 for v in found.values()
-        )
-        return not is_shape and all(values.shape[:1] == (count,) for values in found.values())
-
-
-class Builder:
+class Assembly:
     """Puts an objective together from the host, new weights and a loss."""
 
-    def __init__(self, trunk: Trunk, seed: int) -> None:
-        self.trunk = trunk
-        self.emit = emitter_for(trunk.patch.graph, "objective")
+    def __init__(self, trunk: Trunk, examples: Examples, seed: int) -> None:
+        self.trunk, self.examples, self.emit = (
+            trunk,
+            examples,
+            trunk.host.graph.emitter("objective"),
+        )
         self._random = np.random.default_rng([seed, NOISE_ROWS])
         self._rates: dict[str, float] = {}
         self._data: dict[str, Array] = {}
@@ -115,26 +75,39 @@ class Builder:
         self._penalties: list[str] = []
         self._is_batch_bound = False
 
-    def feed(self, values: Array) -> str:
+    def given(self, values: Array) -> str:
+        """Make an input that has these values, a row for each example."""
         name = self.emit.fresh("data")
         self._data[name] = np.ascontiguousarray(values, np.float32)
         return name
+
+    def spread(self, values: Array) -> str:
+        """Make an input from a row for each labelled answer. It is zero for the others."""
+        count, positions = row_count(self.examples.feeds), self.examples.positions
+        if len(values) < count * (positions or 1):
+            values, own = np.zeros((count * (positions or 1), values.shape[1]), np.float32), values
+            values[self.examples.cells] = own
+        return self.given(values.reshape(count, positions, -1) if positions else values)
+
+    def feed(self, values: Array) -> str:
+        """The same, as a matrix with a row for each position."""
+        name = self.spread(values)
+        return self.emit.reshape(name, -1, values.shape[1]) if self.examples.positions else name
 
     def frozen(self, names: Collection[str]) -> None:
         """Make host tensors available under their own names."""
         self._data |= self.trunk.values(names)
 
-    def parameter(self, name: str, start: Array, rate: float, ridge: float = 0.0) -> str:
-        name = self.emit.weight(name, start.astype(np.float32))
+    def parameter(self, name: str, start: Array, rate: float, ridges: Array | None = None) -> str:
+        emit = self.emit
+        name = emit.weight(name, start.astype(np.float32))
         self._rates[name] = rate
-        if ridge:
-            squares = self.emit.reduce(
-                "ReduceSum", self.emit.op("Mul", name, name), [0, 1], keep=True
-            )
-            self._penalties.append(self.emit.op("Mul", squares, np.array(ridge, np.float32)))
+        if ridges is not None:
+            squares = emit.op("Mul", emit.op("Mul", name, name), (ridges / 2).astype(np.float32))
+            self._penalties.append(emit.reduce("ReduceSum", squares, [0, 1], keep=True))
         return name
 
-    def dropout(self, tensor: str, width: int, share: float) -> str:
+    def _dropout(self, tensor: str, width: int, share: float) -> str:
         masks = (self._random.random((NOISE_ROWS, width)) >= share) / np.float32(1 - share)
         masks[0] = 1
         name = self.emit.fresh("noise")
@@ -142,7 +115,11 @@ class Builder:
         return self.emit.op("Mul", tensor, name)
 
     def host(
-        self, trained: Collection[str], taps: dict[str, Tap], dropout: float, start: str | None
+        self,
+        trained: Mapping[str, float],
+        taps: Mapping[str, Tap],
+        dropout: float,
+        start: str | None,
     ) -> str:
         """Emit the host's moving part and give its logits.
 
@@ -174,54 +151,80 @@ class Builder:
             if node.op_type != "Constant" or node.output[0] not in graph.stored:
                 inputs = list(node.input)
                 if index in noisy:
-                    inputs[0] = self.dropout(inputs[0], noisy[index], dropout)
+                    inputs[0] = self._dropout(inputs[0], noisy[index], dropout)
                 emit_twin(emit, graph, node, inputs, taps.get(node.output[0]))
         for name in dict.fromkeys(name for index in nodes for name in graph.reads[index]):
             if name in graph.stored:
-                value = _as_float32(graph.model.array(graph.stored[name]))
-                emit.initializers.append(numpy_helper.from_array(value, name))
+                emit.initializers.append(
+                    numpy_helper.from_array(as_float32(graph.model.array(graph.stored[name])), name)
+                )
                 if name in trained:
-                    self._rates[name] = NEW_WEIGHT_RATE if self.trunk.patch.choices.logic else 1.0
+                    self._rates[name] = trained[name]
         return self.trunk.logits
 
     def _dense_inputs(self, seeds: set[int], start: str | None) -> dict[int, int]:
         """Find the dense layers that read a hidden layer's matrix, with the width of each."""
-        graph, patch = self.trunk.graph, self.trunk.patch
+        graph = self.trunk.graph
         within = seeds | graph.downstream(
             [*(n for i in seeds for n in graph.nodes[i].output), start or ""]
         )
-        products = patch.layers.dense_products()
+        products = self.trunk.host.layers[self.trunk.index].dense_products()
         found = {index: products.get(graph.nodes[index].output[0]) for index in sorted(within)}
         return {index: width for index, width in found.items() if width}
 
-    def finish(self, logits: str, loss: Callable[["Builder", str], str]) -> Objective:
-        emit, source = self.emit, self.trunk.graph.model.proto
-        fit = loss(self, logits)
-        total = fit
+    def _losses(self, logits: str, point: OperatingPoint, loss: Loss) -> str:
+        emit, examples = self.emit, self.examples
+        logits = (
+            emit.op("Mul", logits, np.array(point.gain, np.float32)) if point.gain != 1 else logits
+        )
+        logits = (
+            emit.op("Add", logits, point.shift.astype(np.float32)) if point.shift.any() else logits
+        )
+        if not examples.positions:
+            return loss(self, logits)
+        each = emit.reshape(
+            loss(self, emit.reshape(logits, -1, examples.task.width)), -1, examples.positions
+        )
+        return emit.op(
+            "Mul",
+            row_sums(emit, each),
+            np.array(len(np.unique(examples.owners)) / len(examples), np.float32),
+        )
+
+    def finish(self, scores: str, point: OperatingPoint, loss: Loss | None = None) -> Objective:
+        """Take scores on to the logits that are served, and those to a loss: by default the task's."""
+        emit, examples, logits = self.emit, self.examples, scores
+        if examples.squash:
+            logits = examples.squash.emitted(emit, logits)
+        if examples.offsets is not None:
+            logits = emit.op("Add", logits, self.spread(examples.offsets))
+        total = fit = self._losses(
+            logits, point, loss or examples.task.loss(examples.labels, examples.weights)
+        )
         for penalty in self._penalties:
             total = emit.op("Add", total, penalty)
         outputs = [emit.op("Identity", name) for name in (total, fit, logits)]
-        batch = self.trunk.batch if self._is_batch_bound else None
+        batch, source = (
+            self.trunk.batch if self._is_batch_bound else None,
+            self.trunk.graph.model.proto,
+        )
         inputs = [
             helper.make_tensor_value_info(
                 name, element_type(values.dtype), [batch or "batch", *values.shape[1:]]
             )
             for name, values in (self._data | self._noise).items()
         ]
-        blanks = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        model = ModelProto(
-            ir_version=source.ir_version,
-            opset_import=source.opset_import,
-            graph=helper.make_graph(emit.nodes, "objective", inputs, blanks, emit.initializers),
-        )
-        cut = Graph(Model(model)).cut(outputs).proto
-        used = {value.name for value in cut.graph.input} | {
-            value.name for value in cut.graph.initializer
+        model = cut(
+            Model(ModelProto(ir_version=source.ir_version, opset_import=source.opset_import)),
+            outputs,
+            emit,
+            inputs,
+        ).proto
+        used = {value.name for value in model.graph.input} | {
+            value.name for value in model.graph.initializer
         }
-        return Objective(
-            cut,
-            {name: rate for name, rate in self._rates.items() if name in used},
-            {name: values for name, values in self._data.items() if name in used},
-            {name: masks for name, masks in self._noise.items() if name in used},
-            batch,
-        )
+        rates, data, noise = [
+            {name: own[name] for name in own if name in used}
+            for own in (self._rates, self._data, self._noise)
+        ]
+        return Objective(model, rates, data, noise, batch)  # type: ignore[arg-type]

@@ -12,11 +12,14 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, ValueInfoProto, helper
 
-from onnx_ski.graph.emitter import Array, Emitter, element_type, indices
+from onnx_ski.circuit.operations import Array
+from onnx_ski.graph.cut import cut
+from onnx_ski.graph.emitter import Emitter, element_type, indices
 from onnx_ski.graph.index import Graph
 from onnx_ski.graph.model import Model
+from onnx_ski.options import Device
 from onnx_ski.runtime.runner import take
-from onnx_ski.runtime.sessions import Device, blaming, cuda_index, open_session
+from onnx_ski.runtime.sessions import blaming, cuda_index, open_session
 from onnx_ski.training.gradients import differentiate, underivable
 from onnx_ski.training.objective import Objective
 
@@ -88,7 +91,7 @@ class OrtEngine:
         proto = ModelProto(
             ir_version=source.ir_version, opset_import=source.opset_import, graph=graph
         )
-        return Graph(Model(proto, "the training graph")).cut(outputs)
+        return cut(Model(proto, "the training graph"), outputs)
 
     def _backward(self, emit: Emitter) -> list[str]:
         seed = np.full((self._batch, 1), 1 / self._batch, np.float32)

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnx_ski.errors import TrainingError, listing
+from onnx_ski.graph.cut import cut
 from onnx_ski.graph.index import Graph, fixed_batch
 from onnx_ski.graph.model import Model
-from onnx_ski.patch.build import Opened
+from onnx_ski.host.asked import Asked
+from onnx_ski.host.heads import choose_head
+from onnx_ski.patch.build import build
 from onnx_ski.patch.graft import parameter_names
-from onnx_ski.patch.record import write_record
+from onnx_ski.patch.opening import Opened, open_model
 from onnx_ski.training.engine import require_torch
 from onnx_ski.training.weights import host_weights
 
@@ -20,13 +23,19 @@ if TYPE_CHECKING:
 
 def _trainable(opened: Opened) -> tuple[list[str], list[str]]:
     """List the host's weights and the patch's. Guards, and what they read, are never among them."""
-    record, host = opened.record, Graph(opened.require_host())
-    read = list(opened.patch().program.declarations.tensors.values()) if record else []
-    needed = {
-        name for index in host.upstream(tensor for tensor, _ in read) for name in host.reads[index]
-    }
+    record, host, patch = opened.record, Graph(opened.require_original()), opened.patch()
+    read = (
+        [column.tensor for feature in patch.theory.schema.features for column in feature.reads]
+        if patch
+        else []
+    )
+    needed = {name for index in host.upstream(read) for name in host.reads[index]}
     own = [name for name in host_weights(host, set(range(len(host.nodes)))) if name not in needed]
-    added = parameter_names(record.undo.prefix) if record and record.undo else []
+    added = (
+        parameter_names(record.undo.prefix, len(patch.host.heads))
+        if patch and record and record.undo
+        else []
+    )
     stored = Graph(opened.model).stored
     return own, [name for name in added if name in stored]
 
@@ -42,15 +51,22 @@ def as_module(opened: Opened) -> "torch.nn.Module":
         for name in outputs
     ):
         # Labels and ZipMap have no gradient, so the module ends at the probabilities.
-        outputs = [opened.patch().head.result]
-    cut = graph.cut(outputs).whole()
-    del cut.graph.input[:]
-    cut.graph.input.extend(graph.inputs)
-    if unknown := unsupported(cut):
+        patch = opened.patch()
+        outputs = [
+            head.shown.tensor
+            for head in (patch.host.heads if patch else [choose_head(graph, Asked())])
+        ]
+    part = cut(graph.model, outputs).whole()
+    del part.graph.input[:]
+    part.graph.input.extend(graph.inputs)
+    if unknown := unsupported(part):
         raise TrainingError(f"the torch engine cannot run {listing(unknown)}.")
-    present = Graph(Model(cut)).stored
-    names = [name for part in _trainable(opened) for name in part if name in present]
-    return GraphModule(cut, names, fixed_batch(graph))
+    present = Graph(Model(part)).stored
+    return GraphModule(
+        part,
+        [name for own in _trainable(opened) for name in own if name in present],
+        fixed_batch(graph),
+    )
 
 
 def with_module_weights(opened: Opened, module: "torch.nn.Module") -> Model:
@@ -73,6 +89,7 @@ def with_module_weights(opened: Opened, module: "torch.nn.Module") -> Model:
         if not np.array_equal(v, graph.model.array(graph.stored[n]))
     }
     model = opened.model.with_weights(changed)
-    if opened.record and not changed.keys().isdisjoint(own):
-        write_record(model.proto, replace(opened.record, host_trained=True))
-    return model
+    patch = (
+        open_model(model).patch() if opened.record and not changed.keys().isdisjoint(own) else None
+    )
+    return build(replace(patch, host_trained=True)).model if patch else model

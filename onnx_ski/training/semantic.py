@@ -5,15 +5,16 @@ classes that hold or, where none does, the classes that have no rule. Labelled r
 word: a class that they show under a pattern is never contradicted there.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from onnx_ski.graph.emitter import Array
-from onnx_ski.training.contest import Lessons
+from onnx_ski.circuit.operations import Array
+from onnx_ski.tasks.task import Feeding, Loss, row_sums
+from onnx_ski.training.design import specificity
 from onnx_ski.training.loop import Draw
-from onnx_ski.training.losses import Feeding, Loss, cross_entropy, row_sums
-from onnx_ski.training.readout import specificity
 
 # Rules this right on the labelled rows are trusted in patterns that those rows hardly show.
 _TRUSTED = 0.99
@@ -21,6 +22,13 @@ _ENOUGH_ROWS = 30
 # Labels that are rarer than this under a pattern are taken as noise.
 _NOISE = 0.01
 _LONGEST_EPOCH = 400_000
+
+
+class Sampling(NamedTuple):
+    """A way to draw epochs from labelled rows and others, and which of the others to hold back."""
+
+    draw: Callable[[Array], Draw]
+    held: Array
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,14 @@ def weigh_rules(holds: Array, is_covered: Array, labels: Array) -> Verdicts:
     return Verdicts(pattern, allowed[pattern])
 
 
-def semantic_loss(allowed: Array, targets: Array) -> Loss:
-    """Cross-entropy where there is a label, less the log of the probability that is allowed."""
+def trusted_labels(holds: Array, labels: Array) -> Array:
+    """Of separate labels, mark where a rule holds that the labelled rows bear out."""
+    support = holds[: len(labels)].sum(axis=0)
+    return holds & ((holds[: len(labels)] * labels).sum(axis=0) >= _TRUSTED * support.clip(1))
+
+
+def semantic_loss(allowed: Array) -> Loss:
+    """Less the log of the probability that is allowed."""
 
     def loss(into: Feeding, logits: str) -> str:
         emit = into.emit
@@ -71,16 +85,12 @@ def semantic_loss(allowed: Array, targets: Array) -> Loss:
         # Masking raises each allowed class's log-probability by the same amount, which is the loss.
         rise = emit.op("Sub", *[emit.op("LogSoftmax", x, axis=1) for x in (masked, logits)])
         shares = into.feed(allowed / allowed.sum(axis=1, keepdims=True))
-        return emit.op(
-            "Add",
-            cross_entropy(targets)(into, logits),
-            row_sums(emit, emit.op("Mul", rise, shares)),
-        )
+        return row_sums(emit, emit.op("Mul", rise, shares))
 
     return loss
 
 
-def rare_first(verdicts: Verdicts, labelled: int, seed: int) -> Lessons:
+def rare_first(verdicts: Verdicts, labelled: int, seed: int) -> Sampling:
     """Add draws of constrained rows to each epoch, a pattern as often as the root of its count."""
     extra = labelled + np.flatnonzero(verdicts.constrained[labelled:])
     extra = np.random.default_rng(seed).permutation(extra)
@@ -101,4 +111,16 @@ def rare_first(verdicts: Verdicts, labelled: int, seed: int) -> Lessons:
 
         return draw
 
-    return Lessons(epochs_of, extra[:spared])
+    return Sampling(epochs_of, extra[:spared])
+
+
+def evenly(labelled: int, rows: int, seed: int) -> Sampling:
+    """Add to each epoch as many unlabelled rows as it has labelled ones."""
+    extra = np.random.default_rng(seed).permutation(np.arange(labelled, rows))
+
+    def epochs_of(fitted: Array) -> Draw:
+        return lambda random: random.permutation(
+            np.concatenate([fitted, random.permutation(extra)[: len(fitted)]])
+        )
+
+    return Sampling(epochs_of, extra[:0])

@@ -7,14 +7,15 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import SkiError
-from onnx_ski.graph.emitter import Array
+from onnx_ski.options import Device
 from onnx_ski.runtime.runner import take
-from onnx_ski.runtime.sessions import Device, cuda_index
-from onnx_ski.training.engine import is_distributed
+from onnx_ski.runtime.sessions import cuda_index
 from onnx_ski.training.interpreter import GraphModule
 from onnx_ski.training.objective import Objective
 from onnx_ski.training.ort_engine import BETAS
+from onnx_ski.training.processes import is_distributed
 
 _EVALUATED_NUMBERS = 2**20
 
@@ -28,6 +29,9 @@ class TorchEngine:
                 "it finds no GPU" if torch.version.cuda else "the installed torch is the CPU build"
             )
             raise SkiError(f"CUDA is not in use by torch: {cause}. Use --device cpu.")
+        if device == "cuda":
+            # TF32 keeps ten bits, and torch turns it on for convolutions unless it is told not to.
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         self._objective = objective
         self._device = (
             torch.device(device, cuda_index()) if device == "cuda" else torch.device(device)
@@ -59,7 +63,8 @@ class TorchEngine:
             distributed.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
             atexit.register(distributed.destroy_process_group)
         self._rank, self._processes = distributed.get_rank(), distributed.get_world_size()
-        self._shared = DistributedDataParallel(self._module, broadcast_buffers=False)
+        self._module.settle()
+        self._shared = DistributedDataParallel(self._module)
 
     def _feeds(self, rows: Array, noise: Array) -> list[torch.Tensor]:
         feeds = take(self._objective.data, rows) | take(self._objective.noise, noise)

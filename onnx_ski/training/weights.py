@@ -1,14 +1,16 @@
 """Which of a host's stored tensors training may change."""
 
 import logging
+from dataclasses import replace
 
-from onnx import TensorProto
+import numpy as np
+from onnx import TensorProto, helper
 
 from onnx_ski.errors import TrainingError, listing
-from onnx_ski.graph.index import Graph
-from onnx_ski.host.layers import WEIGHTED
+from onnx_ski.graph.index import Graph, rename_reads
+from onnx_ski.host.operators import WEIGHTED
+from onnx_ski.options import Scope
 from onnx_ski.patch.patch import Patch
-from onnx_ski.training.settings import Scope, require_choice
 
 log = logging.getLogger("onnx_ski")
 
@@ -64,17 +66,46 @@ def _sources(graph: Graph, name: str) -> list[str]:
     return [n for n in stored if graph.stored[n].data_type in _FLOATS and graph.stored[n].dims]
 
 
-def weights_to_train(patch: Patch, scope: Scope) -> list[str]:
+def untied(patch: Patch) -> Patch:
+    """Give each layer its own copy of a bias or a scale that an exporter merged for being equal.
+
+    Weights that are tied on purpose differ within themselves, and stay tied.
+    """
+    model = patch.host.graph.model.copy()
+    graph, copies = Graph(model), 0
+    emit = graph.emitter("untied")
+    for name in host_weights(graph, set(range(len(graph.nodes)))):
+        if graph.readers[name][1:] and not np.ptp(value := model.array(graph.stored[name])):
+            for index in graph.readers[name][1:]:
+                copies += 1
+                rename_reads(graph.nodes[index], {name: emit.weight(f"{copies}/{name}", value)})
+    if not copies:
+        return patch
+    for tensor in emit.initializers:
+        model.proto.graph.initializer.append(tensor)
+        if model.proto.ir_version < 4:
+            model.proto.graph.input.append(
+                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
+    return replace(patch, plan=replace(patch.plan, host=replace(patch.host, graph=Graph(model))))
+
+
+def weights_to_train(patch: Patch, head: int, scope: Scope) -> list[str]:
     """List the host's weights in a scope, less those that another head or a rule depends on."""
-    require_choice("--train", scope, Scope)
     if scope == "rules":
         return []
-    graph, nodes = patch.graph, patch.graph.upstream([patch.head.scores])
-    if scope == "head" and patch.layers.hidden:
-        _, tensor = patch.layers.find(patch.choices.at)
-        is_output = tensor == patch.head.scores
-        nodes &= graph.downstream([patch.layers.hidden[-1].activation if is_output else tensor])
-    needed = {name for index in graph.upstream(patch.protected()) for name in graph.reads[index]}
+    host, layers = patch.host, patch.host.layers[head]
+    graph, nodes = host.graph, host.graph.upstream([layers.end])
+    if scope == "head" and layers.hidden:
+        _, tensor = layers.find(patch.plan.choices.at)
+        nodes &= graph.downstream(
+            [layers.hidden[-1].activation if tensor == layers.end else tensor]
+        )
+    kept = [
+        *host.protected(),
+        *(other.scores.tensor for other in host.heads if other is not host.heads[head]),
+    ]
+    needed = {name for index in graph.upstream(kept) for name in graph.reads[index]}
     weights = host_weights(graph, nodes)
     free = [name for name in weights if name not in needed]
     if not free:

@@ -28,7 +28,7 @@ HEADER = ":- features([X, Y, Job]), classes([a, b]), one_hot(Job, [none, clerk])
             "impossible",
             "can never hold",
         ),
-        ("class(a) :- X > 2.\nclass(a) :- \\+ 2 * X =< 4.", "repeated", "repeats line 2"),
+        ("class(a) :- X > 2.\nclass(a) :- 4 < 2 * X.", "repeated", "repeats line 2"),
         ("class(a) :- X > 2.\nclass(a) :- X > 3, Y > 0.", "repeated", "adds nothing to line 2"),
         ("class(a) :- X > 2.\nclass(b) :- X > 3.\nclass(a).", "shadowed", "line 2 holds first"),
         (

@@ -11,8 +11,8 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 import onnx_ski
-from onnx_ski.analysis import witness
-from onnx_ski.analysis.metrics import sign_test
+from onnx_ski.patch import answers
+from onnx_ski.tasks.chance import sign_test
 from tests.hosts import (
     EXPORTS,
     IRIS,
@@ -41,7 +41,7 @@ MEDDLING = (
 @pytest.fixture(autouse=True)
 def small_portions(monkeypatch):
     """Every figure must add up across batches."""
-    monkeypatch.setattr(witness, "_CELLS", 1)
+    monkeypatch.setattr(answers, "_CELLS", 1)
 
 
 def test_figures_agree_with_scikit_learn():

@@ -142,10 +142,7 @@ def spoilt(row, text):
             FRAME.assign(x=1).to_csv(index=False).replace(",x", ",PetalWidth"),
             "two columns called 'PetalWidth'",
         ),
-        (
-            FRAME.assign(id=1)[["id", *FRAME.columns[::-1]]].to_csv(index=False),
-            "Name it with --target",
-        ),
+        (FRAME.assign(guess=FRAME.Species).to_csv(index=False), "Name it with --target"),
         ("1,2,3\n4,5,6", "3 columns for 4 features and the label"),
         ("0,1,2,3,4\n" + BODY, "--header or --no-header"),
         (HEADER + "\n", "has no rows"),
@@ -165,11 +162,14 @@ def test_an_option_settles_an_ambiguous_number(patched, tmp_path):
         np.testing.assert_array_equal(found, onnx_ski.predict(patched, [[meant, 3, 1, 2]]).values)
 
 
-def test_text_that_is_not_utf8_is_told_so(patched, tmp_path):
-    for encoding, text in (("utf-16", CLEAN), ("latin-1", CLEAN * 30 + "1,1,1,1,é")):
-        (tmp_path / "rows.csv").write_text(text.replace("\n" + HEADER, ""), encoding=encoding)
-        with pytest.raises(DataError, match="CSV UTF-8"):
-            onnx_ski.evaluate(patched, tmp_path / "rows.csv")
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_text_in_another_encoding_reads_like_the_clean_file(patched, tmp_path, encoding):
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    (tmp_path / "rows.csv").write_text("Größen\n" + CLEAN, encoding=encoding)
+    found = [
+        onnx_ski.predict(patched, tmp_path / name).values for name in ("clean.csv", "rows.csv")
+    ]
+    np.testing.assert_array_equal(*found)
 
 
 def test_a_large_file_streams_in_batches_and_keeps_its_row_numbers(patched, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def test_an_open_quote_in_an_ignored_column_does_not_swallow_rows(patched, tmp_p
 
 
 def test_an_id_in_front_of_unnamed_columns_does_not_shift_the_features(patched, tmp_path):
-    text = FRAME.iloc[:, :4].set_axis(range(100, 250)).to_csv(header=False)
+    text = FRAME.iloc[:, :4].set_axis(range(100, 400, 2)).to_csv(header=False)
     with pytest.raises(DataError, match="column 5 is no label"):
         onnx_ski.predict(patched, saved(tmp_path, text))
 

@@ -5,7 +5,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_ski
-from onnx_ski import ModelError
 from tests.hosts import IRIS, IRIS_HEADER, dense, model_of, outputs, weights_of
 
 HOLDS = IRIS[:, 3] > 2
@@ -80,22 +79,16 @@ def test_a_label_picked_beside_the_probabilities_obeys_too():
     np.testing.assert_array_equal(after["label"], after["p"].argmax(axis=1))
 
 
-@pytest.mark.parametrize(
-    ("nodes", "results", "message"),
-    [
-        (
-            [node("Softmax", "y", "s"), constant("c", np.float32(100)), node("Mul", "s c", "p")],
-            {"p": ROWS},
-            "neither logits nor probabilities",
-        ),
-        (
-            [node("ArgMin", "y", "label", axis=1, keepdims=0)],
-            {"y": ROWS, "label": (np.int64, ["N"])},
-            "picks the lowest",
-        ),
-    ],
-    ids=["percentages", "distances"],
-)
-def test_scores_that_rules_would_misread_are_refused(nodes, results, message):
-    with pytest.raises(ModelError, match=message):
-        onnx_ski.inject(ending_in(nodes, results), IRIS_HEADER + "never(1) :- PetalWidth > 2.")
+def test_percentages_stay_percentages():
+    nodes = [node("Softmax", "y", "s"), constant("c", np.float32(100)), node("Mul", "s c", "p")]
+    _, after = before_and_after(ending_in(nodes, {"p": ROWS}), "always(1)")
+    np.testing.assert_allclose(after["p"], np.tile([0, 100, 0], (HOLDS.sum(), 1)), atol=1e-4)
+
+
+def test_of_distances_the_lowest_is_the_answer():
+    host = ending_in(
+        [node("ArgMin", "y", "label", axis=1, keepdims=0)], {"y": ROWS, "label": (np.int64, ["N"])}
+    )
+    for label in range(3):
+        _, after = before_and_after(host, f"always({label})")
+        assert {*after["label"], *after["y"].argmin(axis=1)} == {label}

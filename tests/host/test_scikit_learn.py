@@ -81,15 +81,16 @@ def test_learned_rules_go_in_at_the_output_and_train(kind):
     assert tuned.training.before.accuracy < 0.85 < 0.93 < (label == shifted).mean()
 
 
-def test_a_classifier_that_only_votes_is_refused_with_the_reason():
-    with pytest.raises(onnx_ski.ModelError, match="SVMClassifier gives votes or margins"):
-        onnx_ski.inject(to_onnx(SVC().fit(IRIS, IRIS_LABELS), IRIS[:1]), IRIS_HEADER + "never(0).")
-
-
-def test_a_label_that_rules_could_not_reach_is_refused():
-    host = to_onnx(OneVsRestClassifier(LogisticRegression()).fit(IRIS, IRIS_LABELS), IRIS[:1])
-    with pytest.raises(onnx_ski.ModelError, match="rules would not reach it"):
-        onnx_ski.inject(host, IRIS_HEADER + "never(2) :- PetalWidth > 2.")
+@pytest.mark.parametrize(
+    "classifier",
+    [SVC(), OneVsRestClassifier(LogisticRegression())],
+    ids=["votes", "one against the rest"],
+)
+def test_a_label_that_is_not_just_the_best_probability_obeys_too(classifier):
+    host, holds = to_onnx(classifier.fit(IRIS, IRIS_LABELS), IRIS[:1]), IRIS[:, 3] > 2
+    patched = onnx_ski.inject(host, IRIS_HEADER + "never(2) :- PetalWidth > 2.")
+    (old, _), (new, _) = outputs(host, IRIS).values(), outputs(patched, IRIS).values()
+    np.testing.assert_array_equal(new, np.where(holds, 1, old))
 
 
 def test_a_linear_regression_takes_bounds():

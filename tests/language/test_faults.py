@@ -166,10 +166,10 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, resave):
     assert (truth(tmp_path / "saved.pl", IRIS) == truth(IRIS_RULES, IRIS)).all()
 
 
-def test_a_file_in_another_encoding_is_told_to_be_utf8(tmp_path):
-    (tmp_path / "wide.pl").write_text(IRIS_RULES.read_text(), encoding="utf-16")
-    with pytest.raises(RuleError, match="Save the rules as UTF-8"):
-        onnx_ski.compile(tmp_path / "wide.pl")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_file_in_another_encoding_reads_like_the_clean_one(tmp_path, encoding):
+    (tmp_path / "saved.pl").write_text("% Größe\n" + IRIS_RULES.read_text(), encoding=encoding)
+    assert (truth(tmp_path / "saved.pl", IRIS) == truth(IRIS_RULES, IRIS)).all()
 
 
 def test_a_helper_that_no_rule_calls_is_reported(caplog):
@@ -197,14 +197,15 @@ CAPPED = """
 import resource, sys
 from onnx_ski.language.layout import lay_out
 from onnx_ski.language.program import read_program
-from onnx_ski.language.source import read_source
-from onnx_ski.language.theory import resolve
+from onnx_ski.language.reading import read_source
+from onnx_ski.language.compiler import compile_program
+from onnx_ski.language.context import Context, Target
 from onnx_ski import RuleError
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 try:
     program = read_program(read_source(sys.argv[1]))
-    resolve(program, lay_out(program, None, None))
+    compile_program(program, lay_out(program, None, None), Context([Target("y", None)]))
 except RuleError as error:
     print(error)
 """

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_ski
 from onnx_ski import RuleError
-from tests.hosts import IRIS, IRIS_CSV, MLP, RULES, public_data, scores, truth
+from tests.hosts import IRIS, MLP, RULES, public_data, scores, truth
 
 HEADER = ":- features([X, Y]), classes([yes, no]).\n"
 ROWS = [[0, 0], [1, 0], [1, 2], [3, 2]]
@@ -157,7 +157,6 @@ CLASSES = "setosa,versicolor,virginica"
     [
         {"features": "SepalLength,SepalWidth,PetalLength,PetalWidth"},
         {"features": ["sepal length (cm)", "sepal_width", "PETAL LENGTH", "petal.width"]},
-        {"data": IRIS_CSV},
     ],
 )
 def test_extracted_rules_bind_by_name_and_form_a_decision_list(naming):

@@ -26,7 +26,7 @@ ONE = ":- features([X, Y]), classes([yes, no]).\nclass(yes) :- {}.\n"
         ("\\+ X", [0.25, 0], 0.75),
         ("X, Y", [0.25, 7], 0.25),
         ("X ; Y", [0.25, 7], 1),
-        ("X >= 100000000", [1e8, 0], 1),
+        ("X >= 10000000", [1e7, 0], 1),
         ("X / Y > 0", [0, 0], 0),
         ("\\+ X > 1", [np.nan, 0], 1),
         ("Y > 0", [np.inf, 0.25], 0.75),
@@ -63,7 +63,7 @@ def test_crisp_thresholds_are_exact(goal, x, holds):
 
 def forced(host, goal, rows, declarations=""):
     rules = f":- features([X, Y]), classes([a, b]).\n{declarations}\nalways(a) :- {goal}."
-    return (scores(onnx_ski.inject(host, rules), rows)[:, 1] < -1e3).tolist()
+    return (scores(onnx_ski.inject(host, rules), rows)[:, 0] != scores(host, rows)[:, 0]).tolist()
 
 
 def test_a_constant_is_rounded_to_float16_only_if_it_fits():

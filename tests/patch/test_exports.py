@@ -121,12 +121,15 @@ def test_a_model_with_live_dropout_is_refused():
 
 @pytest.mark.parametrize("name", IRIS_EXPORTS)
 @pytest.mark.parametrize("train", ["rules", "all"])
-def test_every_iris_model_fine_tunes_and_its_loss_falls(name, train):
+def test_every_iris_model_learns_what_only_the_rules_know(name, train):
     if train == "all" and ("int8" in name):
         train = "rules"
-    patched = onnx_ski.inject(EXPORTS / name, IRIS_RULES, at="hidden1")
-    training = onnx_ski.finetune(patched, (IRIS, IRIS_LABELS), train=train, engine="ort").training
-    assert training.after.loss < training.before.loss
+    relabelled = np.where(IRIS[:, 1] > 3.2, 1, IRIS_LABELS)
+    patched = onnx_ski.inject(
+        EXPORTS / name, IRIS_HEADER + "class(1) :- SepalWidth > 3.2.", at="hidden1"
+    )
+    tuned = onnx_ski.finetune(patched, (IRIS, relabelled), train=train, engine="ort", epochs=3)
+    assert (scores(tuned, IRIS).argmax(axis=1) == relabelled).mean() > 0.93
 
 
 def test_the_binary_and_the_regression_exports_fine_tune():

@@ -55,9 +55,12 @@ def test_a_patched_model_does_not_need_the_originals_files(external, tmp_path):
 
 
 def test_the_record_holds_no_path():
-    record = onnx_ski.inject(MLP, IRIS_RULES, data=IRIS_CSV).model.metadata_props[-1].value
-    assert json.loads(record)["rules_name"] == "iris.pl"
-    assert str(ROOT) not in record
+    record = [
+        entry.value
+        for entry in onnx_ski.inject(MLP, IRIS_RULES, data=IRIS_CSV).model.metadata_props
+    ]
+    assert json.loads(record[0])["rules_name"] == "iris.pl"
+    assert str(ROOT) not in "".join(record)
 
 
 def limit_file_size():
@@ -136,7 +139,7 @@ def test_a_kill_during_a_write_leaves_every_file_whole(external, tmp_path, how, 
 
 def with_record(change):
     model = onnx_ski.inject(MLP, IRIS_RULES).model
-    model.metadata_props[-1].value = change(model.metadata_props[-1].value)
+    model.metadata_props[0].value = change(model.metadata_props[0].value)
     return model.SerializeToString()
 
 
@@ -157,8 +160,8 @@ BAD_MODELS = {
     "outside its own folder.": lambda: pointing_at(str(EXPORTS / f"{EXTERNAL}.data")),
     "'short.data' is cut short": lambda: pointing_at("short.data"),
     "is damaged": lambda: with_record(lambda text: text[:-20]),
-    "is damaged.": lambda: with_record(lambda text: text.replace("=< 0.6", "=< 0.7")),
-    "newer onnx-ski": lambda: with_record(lambda text: text.replace('"format": 1', '"format": 2')),
+    "is damaged.": lambda: with_record(lambda text: text.replace("iris.pl", "rose.pl")),
+    "newer onnx-ski": lambda: with_record(lambda text: text.replace('"format":2', '"format":3')),
 }
 
 

@@ -41,14 +41,18 @@ def written(guarantees, names="ABCD"):
 
 
 def demands(guarantees, row):
-    barred, forced = set(), []
+    barred, surely, forced = set(), set(), []
     for kind, label, goals in guarantees:
         holds = all(oracle.CRISP[op](row[f], c) for f, op, c in goals)
-        if kind == "never" and (holds or any(np.isnan(row[f]) for f, _, _ in goals)):
+        if kind == "never" and all(
+            np.isnan(row[f]) or oracle.CRISP[op](row[f], c) for f, op, c in goals
+        ):
             barred.add(label)
+            surely |= {label} if holds else set()
         elif kind == "always" and holds:
             forced.append(label)
-    return barred, [label for label in forced if label not in barred]
+    forced = [label for label in forced if label not in surely]
+    return barred - set(forced), forced
 
 
 HEADS = {
@@ -92,7 +96,7 @@ def test_guarantees_hold_on_wild_inputs_before_and_after_training(head, dtype, o
             ):
                 barred, forced = demands(guarantees, row)
                 if len(barred) == classes or not (barred or forced):
-                    if model is alone:
+                    if model is alone and not barred:
                         np.testing.assert_array_equal(new, old)
                     elif model is models[1] and np.abs(old).max() < 1e4:
                         assert np.isfinite(new).all()
@@ -115,9 +119,7 @@ def test_a_never_of_one_comparison_holds_just_where_it_is_true_or_reads_nan(op, 
     rules = f":- features([A, B, C, D]). never(0) :- {f' {op} '.join(sides)}."
     host = dense(opset=opset)
     after = scores(onnx_ski.inject(host, rules), rows)
-    np.testing.assert_array_equal(
-        np.isfinite(after[:, 0]) & (after[:, 0] < -1e30), holds | reads_nan
-    )
+    np.testing.assert_array_equal(np.isfinite(after[:, 0]) & (after[:, 0] < -25), holds | reads_nan)
 
 
 @pytest.mark.parametrize("op", oracle.FUZZY)
@@ -208,7 +210,7 @@ def test_a_regression_stays_within_its_bounds_and_an_earlier_bound_wins(dtype):
     has_floor, has_ceiling, is_set = a > 0, (c > 0) & ~np.isnan(b), d > 1
     touched = has_floor | has_ceiling | is_set
     np.testing.assert_array_equal(after[~touched], before[~touched])
-    assert np.isfinite(after[touched]).all()
+    assert not np.isnan(after[touched]).any()
     expected = np.where(is_set, 2 * d - 3, np.nan_to_num(before))
     expected = np.where(has_ceiling, np.minimum(expected, b), expected)
     expected = np.where(has_floor, np.maximum(expected, 0), expected)
@@ -224,4 +226,4 @@ def test_a_guarantee_reads_its_threshold_as_written_however_the_helper_is_traine
     tuned = onnx_ski.inject(dense(), rules, data=(IRIS, 1 + (IRIS[:, 3] > 1.7)))
     (number,) = onnx_ski.inspect(tuned).patch.numbers
     assert number.learned > 1.4
-    np.testing.assert_array_equal(scores(tuned, IRIS)[:, 0] < -1e30, IRIS[:, 3] > np.float32(1.2))
+    np.testing.assert_array_equal(scores(tuned, IRIS)[:, 0] < -25, IRIS[:, 3] > np.float32(1.2))

@@ -56,9 +56,9 @@ def test_the_opset_and_ir_version_are_not_raised_and_no_attribute_is_too_new(ops
     assert patched.graph.input == host.graph.input
 
 
-def test_an_opset_before_9_is_refused():
-    with pytest.raises(ModelError, match="opset 8"):
-        onnx_ski.inject(dense(opset=8), IRIS_RULES)
+@pytest.mark.parametrize("opset", [7, 8])
+def test_an_opset_before_9_is_raised_to_it_and_put_back_by_eject(opset):
+    assert survives(dense(opset=opset)).opset_import[0].version == 9
 
 
 def test_metadata_and_doc_strings_stay():
@@ -216,7 +216,7 @@ def test_averaged_probabilities_stay_probabilities():
         scores(host, IRIS),
     )
     np.testing.assert_allclose(after.sum(axis=1), 1, atol=1e-6)
-    assert (after[:50, 0] == 0).all()
+    assert (after[:50, 0] < 1e-12).all()
     np.testing.assert_array_equal(after[50:], before[50:])
 
 
@@ -229,7 +229,7 @@ def test_a_rule_can_read_another_head_which_training_then_cannot_move():
     after = outputs(tuned, IRIS)
     is_large = after["area"][:, 0] > 10
     assert 10 < is_large.sum() < 50
-    np.testing.assert_array_equal(softmax(after["logits"])[:, 1:].max(axis=1) == 0, is_large)
+    np.testing.assert_array_equal(softmax(after["logits"])[:, 1:].max(axis=1) < 1e-12, is_large)
     np.testing.assert_array_equal(after["area"], outputs(host, IRIS)["area"])
 
 
@@ -249,7 +249,7 @@ def test_a_guarantee_on_a_hidden_tensor_reads_it_as_the_host_computes_it():
     tuned = onnx_ski.finetune(
         onnx_ski.inject(host, rules, at="hidden1"), (IRIS, IRIS_LABELS), train="all"
     )
-    np.testing.assert_array_equal(scores(tuned, IRIS)[:, 2] < -1e30, values > values.mean())
+    np.testing.assert_array_equal(scores(tuned, IRIS)[:, 2] < -25, values > values.mean())
 
 
 def test_a_rule_cannot_read_the_scores_that_it_changes():

@@ -7,6 +7,7 @@ import onnx_ski
 from onnx_ski import RuleError
 from onnx_ski.graph.emitter import Emitter
 from onnx_ski.training.kill import cost
+from onnx_ski.training.ort_engine import OrtEngine
 from onnx_ski.training.semantic import Verdicts, rare_first, weigh_rules
 from tests.hosts import (
     IRIS,
@@ -104,7 +105,8 @@ def test_kills_loss_is_the_cross_entropy_of_the_lambda_layers_output(monkeypatch
     raised[:, 1] *= 1 + np.clip(np.clip(0.5 - IRIS[:, 3] + 1.2, 0, 1) - (1 - shares[:, 1]), 0, 1)
     assert np.abs(raised - shares).max() > 0.01
     expected = -np.log(raised[np.arange(150), IRIS_LABELS] / raised.sum(axis=1))
-    np.testing.assert_allclose(objectives[0].measure(np.arange(150))[0], expected, atol=1e-5)
+    found = OrtEngine(objectives[0], 150, "cpu").evaluate(np.arange(150))[0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def accuracy(model):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,21 +14,22 @@ from onnx import helper
 
 import onnx_ski
 from onnx_ski import TrainingError
-from onnx_ski.api.data import open_data
 from onnx_ski.api.opening import open_any
-from onnx_ski.graph.index import Graph
+from onnx_ski.data.dataset import Dataset
+from onnx_ski.graph.cut import cut
 from onnx_ski.graph.model import Model
 from onnx_ski.training import gradients
-from onnx_ski.training.calibration import Differences
+from onnx_ski.training.design import designs
+from onnx_ski.training.examples import gather
 from onnx_ski.training.interpreter import GraphModule
 from onnx_ski.training.kill import kill_loss
-from onnx_ski.training.losses import supervised
-from onnx_ski.training.objective import Objective, Trunk
+from onnx_ski.training.network import Network
+from onnx_ski.training.objective import Objective
 from onnx_ski.training.ort_engine import OrtEngine
+from onnx_ski.training.ridge import OperatingPoint
 from onnx_ski.training.semantic import semantic_loss
-from onnx_ski.training.settings import Settings
 from onnx_ski.training.torch_engine import TorchEngine
-from onnx_ski.training.trials import Trial, gather_evidence
+from onnx_ski.training.trunk import Trunk
 from onnx_ski.training.weights import weights_to_train
 from tests.hosts import (
     EXPORTS,
@@ -155,7 +157,7 @@ def small_objective(nodes):
     model = model_of(
         [*nodes, *ends], {"x": (np.float32, ["N", 4])}, {}, stored, opset=20, ir_version=9
     )
-    model = Graph(Model(model)).cut(["loss", "fit", "logits"]).proto
+    model = cut(Model(model), ["loss", "fit", "logits"]).proto
     trained = [tensor.name for tensor in model.graph.initializer if tensor.name in ("w", "v")]
     return Objective(model, dict.fromkeys(trained, 1.0), {"x": x}, {}, None)
 
@@ -185,20 +187,17 @@ def iris_objective(host, scope="all", loss=None, rules=IRIS_RULES, labels=IRIS_L
         patch.parameters.numbers
         * np.linspace(0.8, 0.95, len(patch.parameters.numbers), dtype="f")[:, None]
     )
-    patch = patch.updated(replace(patch.parameters, numbers=numbers), {})
-    rows = open_data(patch, IRIS, {}, "ignored").whole()
-    trunk, differences = Trunk(patch, rows, "cpu"), Differences(patch, rows.feeds)
-    evidence = gather_evidence(
-        trunk,
-        patch.parameters,
-        differences.scales(0.5),
-        differences.units(patch.parameters.numbers),
-    )
-    trial = Trial(trunk, evidence, weights_to_train(patch, scope), say=0.5, dropout=0.2, ridge=0.01)
-    trial = trial.starting_from(
-        np.random.default_rng(0).normal(size=evidence.start.weights["output"].shape)
-    )
-    return trial.objective(loss or supervised(patch, labels, Settings()), Settings())
+    patch = patch.trained(replace(patch.parameters, numbers=numbers), {})
+    rows = Dataset(patch.host, patch.theory, (IRIS, labels), {}, "required").whole()
+    trunk = Trunk(patch.host, 0, rows, "cpu")
+    examples = gather(patch, trunk, 0)
+    if loss:
+        task = SimpleNamespace(width=3, gives_values=False, loss=lambda *_: loss)
+    design, point = next(designs(patch, 0, examples)), OperatingPoint(1.5, np.float32([0, 1, -1]))
+    design = replace(design, prior=np.random.default_rng(0).normal(size=design.prior.shape) / 4)
+    examples = replace(examples, task=task) if loss else examples
+    network = Network(patch, trunk, examples, point, design, weights_to_train(patch, 0, scope))
+    return network.objective(1.5, {"say": 0.5, "dropout": 0.2})
 
 
 @pytest.mark.parametrize(
@@ -223,7 +222,7 @@ def test_the_constraining_losses_have_the_right_gradients():
         iris_objective(dense(), loss=kill_loss(random.random((150, 3)), targets)), ROWS
     )
     allowed = (random.random((150, 3)) < 0.4) | (targets > 0)
-    assert_gradients_agree(iris_objective(dense(), loss=semantic_loss(allowed, targets)), ROWS)
+    assert_gradients_agree(iris_objective(dense(), loss=semantic_loss(allowed)), ROWS)
 
 
 def test_trainable_numbers_have_the_right_gradients():
@@ -243,7 +242,9 @@ def test_both_engines_take_the_same_steps():
         for engine in engines:
             engine.step(rows, noise, 1e-3)
     for name, start in objective.weights().items():
-        assert np.abs(engines[0].weights()[name] - start).max() > 1e-3
+        assert (np.abs(engines[0].weights()[name] - start).max() > 1e-3) == bool(
+            objective.rates[name]
+        )
         np.testing.assert_allclose(
             engines[0].weights()[name], engines[1].weights()[name], atol=2e-5
         )

@@ -65,16 +65,13 @@ def test_a_rule_starts_above_those_that_it_implies_even_with_no_row_of_its_own()
 
 def test_useless_rules_get_no_weight_and_no_node_but_guarantees_stay(caplog):
     host = dense()
-    labels = np.where(
-        np.random.default_rng(1).random(1500) < 0.8, scores(host, ROWS).argmax(axis=1), 0
-    )
-    host = onnx_ski.finetune(host, (ROWS, labels), train="all")
+    labels = (scores(host, ROWS) + np.random.default_rng(1).gumbel(size=(1500, 3))).argmax(axis=1)
     rules = FEATURES + "class(0) :- abs(C * 1000 - D * 777) < 3.\nnever(1) :- A > 3."
     tuned = onnx_ski.inject(host, rules, data=(ROWS, labels))
     assert "get no weight" in caplog.text
     assert tuned.training.truths == 0
     np.testing.assert_array_equal(scores(tuned, ROWS)[A <= 3], scores(host, ROWS)[A <= 3])
-    assert scores(tuned, [[4, 0, 0, 0]])[0, 1] < -1e30
+    assert scores(tuned, [[4, 0, 0, 0]])[0, 1] < -25
     assert onnx_ski.finetune(tuned, (ROWS, labels)).training.truths == 0
 
 

@@ -33,6 +33,7 @@ class GraphModule(torch.nn.Module):
         self._batch = batch
         self._vectorises = True
         self._on_cpu: dict[str, Tensor] = {}
+        self._settled: dict[str, Tensor] = {}
         self._buffer_names: dict[str, str] = {}
         for index, (name, tensor) in enumerate(constants.items()):
             if tensor.is_floating_point() or tensor.numel() > _MOST_AXES:
@@ -56,6 +57,11 @@ class GraphModule(torch.nn.Module):
             outputs = self._run_in_chunks(inputs, self._batch)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def settle(self) -> None:
+        """Leave the constants where they are now, so that nothing copies them between processes."""
+        self._settled |= {name: self._buffers.pop(key) for name, key in self._buffer_names.items()}  # type: ignore[misc]
+        self._buffer_names.clear()
+
     def weights(self) -> dict[str, np.ndarray]:
         """Copy out the parameters' current values, by ONNX name."""
         return {name: to_numpy(parameter) for name, parameter in self.named_parameters()}
@@ -64,6 +70,7 @@ class GraphModule(torch.nn.Module):
         values: dict[str, Any] = {
             name: self._buffers[key] for name, key in self._buffer_names.items()
         }
+        values.update(self._settled)
         values.update(self._parameters)
         values.update(zip(self._plan.inputs, inputs))
         device = next((x.device for x in values.values() if not x.is_cpu), None)

@@ -1,0 +1,84 @@
+"""Tries rules on rows aimed at each clause. A row that shows a clause at work needs no proof."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import ModelProto
+
+from onnx_ski.analysis.made_up_rows import MIDDLE, Aim, RowMaker, place, shown
+from onnx_ski.circuit.operations import Array, Node, Stage
+from onnx_ski.circuit.schema import TEXT, Column, Input
+from onnx_ski.circuit.theory import Theory
+from onnx_ski.graph.cut import cut
+from onnx_ski.graph.emitter import Emitter
+from onnx_ski.graph.index import declared
+from onnx_ski.graph.model import Model
+from onnx_ski.lowering.lower import lower_crisp
+from onnx_ski.lowering.readings import Sources
+from onnx_ski.runtime.runner import Feeds, Runner
+
+_POSITIONS = 10
+
+
+class Trials:
+    """Feeds the tensors that the rules read directly, so that no host is needed."""
+
+    def __init__(self, theory: Theory, truths: Sequence[Node]) -> None:
+        self.theory, self.maker, circuit = theory, RowMaker(theory), theory.circuit
+        runnable = [t for t in dict.fromkeys(truths) if circuit.types[t].stage == Stage.INPUTS]
+        self.rows = {truth: row for row, truth in enumerate(runnable)}
+        anchor = Column("trial positions", 0, "float32", "whole")
+        self._inputs: dict[str, Input] = {}
+        read = [column for feature in theory.schema.features for column in feature.sources]
+        for column in [anchor, *read, *circuit.leaves("column", *runnable)]:
+            width = max(column.position + 1, _width(self._inputs.get(column.tensor), column))
+            shape = {
+                "": (width,),
+                "whole": (_POSITIONS,),
+                "first": (width, _POSITIONS),
+                "last": (_POSITIONS, width),
+            }[column.along]
+            if column.along or column.tensor not in {c.tensor for c in read if c.along}:
+                self._inputs[column.tensor] = Input(column.tensor, column.dtype, shape)
+        self._runner = None
+        if runnable:
+            emit = Emitter()
+            lowered = lower_crisp(
+                emit,
+                circuit,
+                [(runnable, "bool")],
+                Sources(anchor._replace(along=""), positions=anchor),
+            )
+            output = emit.op("Transpose", lowered.blocks[0], perm=[*range(1, lowered.rank), 0])
+            inputs = [
+                declared(Input(g.name, g.dtype, (None,) * len(g.shape)))
+                for g in self._inputs.values()
+            ]
+            self._runner = Runner(cut(Model(ModelProto(ir_version=8)), [output], emit, inputs))
+
+    def feeds(self, aims: Sequence[Aim]) -> Feeds:
+        feeds = {
+            n: np.full((len(aims), *g.shape), "" if g.dtype == TEXT else 1, g.dtype)
+            for n, g in self._inputs.items()
+        }  # type: ignore[arg-type]
+        self.maker.scatter(feeds)
+        place(feeds, aims)
+        return feeds
+
+    def run(self, feeds: Feeds) -> Array:
+        """Give, for each example and each of `rows`, whether it holds at the position aimed at."""
+        assert self._runner
+        (values,) = self._runner.run(feeds).values()
+        if values.ndim == 2:
+            return values
+        return values[
+            np.arange(len(values)),
+            np.where(np.arange(len(values)) % 2, -1, MIDDLE) % values.shape[1],
+        ]
+
+    def example(self, feeds: Feeds, row: int, *truths: Node) -> dict[str, str]:
+        return shown(self.theory, feeds, row, self.theory.circuit.leaves("column", *truths))
+
+
+def _width(given: Input | None, column: Column) -> int:
+    return 1 if given is None else given.shape[0 if column.along == "first" else -1] or 1

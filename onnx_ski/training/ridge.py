@@ -1,0 +1,129 @@
+"""The convex fit: say × the host's scores + weights × features, with a ridge on the weights."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+from threadpoolctl import threadpool_limits
+
+from onnx_ski.circuit.operations import Array
+from onnx_ski.training.examples import Examples
+
+# The range of a fitted say. The least keeps the host's own order wherever the rules are silent.
+SAYS = 0.01, 1.0
+# From a ridge that leaves the host as it is, to one that lets exact rules overrule it.
+RIDGES = tuple(4.0**power for power in range(5, -5, -1))
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """numpy and scipy each have a pool of threads, and on small matrices the two only fight."""
+    return threadpool_limits(1, user_api="blas")
+
+
+class OperatingPoint(NamedTuple):
+    """Served logits times `gain`, plus `shift`, are calibrated. Losses are taken on those."""
+
+    gain: float
+    shift: Array
+
+    def losses(self, examples: Examples, logits: Array) -> tuple[Array, Array]:
+        """Give each answer's loss, and its gradient with respect to the calibrated logits."""
+        calibrated = logits * self.gain
+        calibrated += self.shift
+        return examples.task.losses(calibrated, examples.labels, examples.weights)
+
+
+class Linear(NamedTuple):
+    say: float
+    # A row for each feature, in the scores' own units. The last feature is the constant 1.
+    weights: Array
+
+    def scores(self, examples: Examples, features: Array) -> Array:
+        return self.say * examples.scores + features @ self.weights.astype(features.dtype)
+
+
+def unit(examples: Examples, point: OperatingPoint) -> Array:
+    """A change in each score that matters about as much as one nat."""
+    if examples.task.gives_values and not examples.squash:
+        return np.where(examples.labels.std(axis=0) > 0, examples.labels.std(axis=0), 1)
+    return np.full(examples.task.width, 1 / point.gain)
+
+
+def pivot(examples: Examples) -> Array:
+    """The scores that a change of say leaves where they are: the threshold, or the mean value."""
+    task = examples.task
+    if task.gives_values:
+        return examples.scores.mean(axis=0, dtype=np.float64)
+    return np.array(
+        [0, *task.cuts]
+        if task.gives_one and task.width == 2
+        else np.broadcast_to(task.cuts, task.width)
+    )
+
+
+def fit(
+    examples: Examples,
+    features: Array,
+    point: OperatingPoint,
+    ridge: float,
+    says: tuple[float, float] = SAYS,
+    centre: Array | float = 0.0,
+    start: Linear | None = None,
+) -> Linear:
+    """Minimise the summed loss, plus `ridge` / 2 times the squared distance from `centre`."""
+    size, middle, width = unit(examples, point), pivot(examples), examples.task.width
+    # Single precision halves the memory of a wide head, and stalls early on a clean split.
+    dtype = np.float32 if examples.scores.size > 2**22 else np.float64
+    centre = np.broadcast_to(centre, (features.shape[1], width))
+    features, host = features.astype(dtype, copy=False), examples.scores - middle.astype(dtype)
+    # The bias is held only as much as a class with a handful of rows needs.
+    ridges = np.append(np.full(features.shape[1] - 1, ridge), min(ridge, 1.0))[:, None]
+    # L-BFGS works in coordinates in which the loss is about round. A logit's curvature is at most
+    # a quarter, and far less on rows that are clearly right.
+    curvature = 1.0 if examples.task.gives_values else 0.05
+    root = np.linalg.cholesky(
+        curvature * (features.T @ features).astype(np.float64)
+        + np.diag(ridges[:, 0] * 1.001 + 1e-6 * len(features))
+    ).T
+    inverse, step = (
+        np.linalg.inv(root),
+        1 / np.sqrt(1 + curvature * np.sum(np.var(host, axis=0) / size**2) * len(host) / width),
+    )
+
+    def unpacked(x: Array) -> tuple[float, Array]:
+        return float(x[0] * step), inverse @ x[1:].reshape(-1, width)
+
+    def objective(x: Array) -> tuple[float, Array]:
+        say, change = unpacked(x)
+        weights = centre + change * size
+        weights[-1] += middle
+        scores = features @ weights.astype(dtype)
+        scores += say * host
+        logits, slope = examples.logits(scores)
+        losses, slopes = point.losses(examples, logits)
+        slopes = slopes.astype(dtype, copy=False)
+        slopes *= slope * point.gain
+        gradient = inverse.T @ ((features.T @ slopes) * size + ridges * change)
+        total = losses.sum(dtype=np.float64) + (ridges * change**2).sum() / 2
+        return total, np.append(np.vdot(slopes, host) * step, gradient)
+
+    say, weights = start or Linear(says[1] if says[1] < 1 else 1.0, centre + 0.0)
+    change = weights - centre
+    change[-1] -= (1 - say) * middle * bool(start)
+    first = np.append(say / step, root @ (change / size))
+    lows, highs = np.full(len(first), -np.inf), np.full(len(first), np.inf)
+    lows[0], highs[0] = says[0] / step, says[1] / step
+    with np.errstate(over="ignore", invalid="ignore"):
+        found = optimize.minimize(
+            objective,
+            first,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(lows, highs),
+            options={"maxiter": 200, "ftol": 1e-6, "gtol": 1e-3},
+        )
+    say, change = unpacked(found.x)
+    weights = centre + change * size
+    weights[-1] += (1 - say) * middle
+    return Linear(say, weights)
