@@ -75,7 +75,7 @@ def run(
             "New inputs": listing(result.added_inputs),
             "New outputs": listing(result.added_outputs),
             "Decoding": not result.is_exact
-            and "coherent, but not always the most probable answer: some labels have several parents",
+            and "coherent, but not always the most probable: some labels have several parents",
             "Nodes": "{:,} → {:,}".format(*result.nodes),
             "Size": " → ".join(map(printing.size, result.bytes)),
             **(printing.training_facts(result.training) if result.training else {}),

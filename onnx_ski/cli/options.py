@@ -52,7 +52,7 @@ def _parameter(name: str, hint: Any, about: About) -> inspect.Parameter:
 
 
 def shared(group: Any, *names: str) -> Callable[[Command], Command]:
-    """Give a command a group's options, and any others by name. Those that are given go to its `**`."""
+    """Give a command a group's options, and others by name. Those given go to its `**`."""
     own = declared(group) | {name: declared(Descent)[name] for name in names}
 
     def decorate(run: Command) -> Command:

@@ -38,7 +38,8 @@ def made(
         default, result
     ):
         raise SkiError(
-            f"{default} holds a trained model, or one from elsewhere, and this result is untrained. Give -o to write elsewhere, or to replace it."
+            f"{default} holds a trained model or one from elsewhere, and this result is untrained. "
+            "Give -o to write elsewhere, or to replace it."
         )
     if not is_first_process():
         return result

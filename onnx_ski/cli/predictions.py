@@ -53,7 +53,8 @@ def _heads(batch: Prediction) -> list[Prediction]:
     heads = [batch, *batch.others.values()]
     if len({len(head.rows) for head in heads}) > 1:
         raise SkiError(
-            "the heads answer at different positions, so they do not fit one table. Choose one with --head."
+            "the heads answer at different positions, so they do not fit one table. "
+            "Choose one with --head."
         )
     return heads
 

@@ -108,7 +108,8 @@ def training_facts(training: "Training") -> dict[str, object]:
     before, after = training.before, training.after
     how = f"{training.method}, on {counted(training.rows, 'row')}"
     how += f", {counted(training.epochs, 'epoch')} on {training.engine}" if training.epochs else ""
-    held = f"{before.change_to(after)}, loss {before.loss:.3g} → {after.loss:.3g}, on {counted(training.held_back, 'row')}"
+    held = f"{before.change_to(after)}, loss {before.loss:.3g} → {after.loss:.3g}"
+    held += f", on {counted(training.held_back, 'row')}"
     return {
         "Trained": how if training.epochs or training.truths else "nothing",
         "Host's say": training.truths and f"{training.say:g}, beside {training.truths} truths",
@@ -121,7 +122,8 @@ def training_facts(training: "Training") -> dict[str, object]:
             (f"{one.name} ({one.before:.3f} → {one.after:.3f})" for one in training.lost), 5
         ),
         "Too good": training.is_too_good
-        and "the host hardly errs on these rows, so they cannot show what the rules are worth.\nIf it was trained on them, give --seen.",
+        and "the host hardly errs on these rows, so they cannot show what the rules are worth.\n"
+        "If it was trained on them, give --seen.",
     }
 
 

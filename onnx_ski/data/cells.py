@@ -185,7 +185,10 @@ def _tidied(written: Any, decimal: str | None) -> Any:
         fault = f"'{text[:40]}' is not a number." if text else "the cell is empty."
         advice = "Correct it, or remove the row."
         if text in MISSING:
-            advice = "Neither the model nor the rules take a missing value here, so fill it in or remove the row."
+            advice = (
+                "Neither the model nor the rules take a missing value here, "
+                "so fill it in or remove the row."
+            )
         elif text[:1].isalpha():
             advice = "Correct it or, if the column is a category, declare it with one_hot or coded."
         raise BadCell(bad, f"{fault} {advice}")

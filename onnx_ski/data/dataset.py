@@ -33,7 +33,7 @@ Labels = Literal["required", "optional", "ignored"]
 
 
 class Dataset:
-    """`keep` names columns to carry along. With `needed`, other features may be absent, and are zero."""
+    """`keep` names columns to carry along. Features not `needed` may be absent, and are zero."""
 
     def __init__(
         self,
@@ -48,14 +48,11 @@ class Dataset:
         self.host, self.schema = host, host.schema
         expected, tokenizer = expectation(self.schema), options.get("tokenizer")
         # Raw text has no numbers by which a header could be told from the first row.
-        table = open_table(
-            data,
-            expected,
-            {"header": True, **{k: v for k, v in options.items() if v is not None}}
-            if tokenizer and not options.get("columns")
-            else options,
-        )  # type: ignore[typeddict-item]
-        self.name, self._decimal = table.name, options.get("decimal")
+        if tokenizer and not options.get("columns") and options.get("header") is None:
+            options = {**options, "header": True}
+        table = open_table(data, expected, options)
+        self.name = table.name
+        self._decimal: str | None = options.get("decimal")
         self._readers = [LabelReader(head, table.name, len(host.heads) == 1) for head in host.heads]
         self._kept = {name: _column_named(table, name) for name in keep}
         reserved = list(self._kept.values())
@@ -115,7 +112,8 @@ class Dataset:
         ]
         if len(found) != 1 and table.width > 1:
             raise DataError(
-                f"which column of {table.name} is the text? Call it 'text', in the header or with --columns."
+                f"which column of {table.name} is the text? "
+                "Call it 'text', in the header or with --columns."
             )
         return found[0] if found else 0
 
@@ -141,7 +139,7 @@ class Dataset:
         for chunk in matching.table.chunks():
             if self._decimal is None:
                 columns = [chunk.columns[column] for column in numeric]
-                self._decimal = cells.decimal_mark(columns, matching.table.delimiter)  # type: ignore[assignment]
+                self._decimal = cells.decimal_mark(columns, matching.table.delimiter)
             if is_empty and matching.presumed_label is not None:
                 self._confirm_label(chunk, matching.presumed_label)
             is_empty = False
@@ -150,7 +148,8 @@ class Dataset:
             raise DataError(f"{self.name} has no rows.")
         if tidied := self._encoding.tidied:
             log.warning(
-                "The case of %s in %s was changed to match the model or the rules, which a server would not do.",
+                "The case of %s in %s was changed to match the model or the rules, "
+                "which a server would not do.",
                 counted(tidied, "cell"),
                 self.name,
             )

@@ -37,7 +37,7 @@ class Encoding:
 
     @cached_property
     def _in_rules(self) -> tuple[set[Column], dict[Column, set[str]]]:
-        """Find the columns whose missing values the rules speak of, and the texts that they name."""
+        """Find the columns whose missing values the rules ask about, and the texts they name."""
         asked, texts = set[Column](), defaultdict[Column, set[str]](set)
         circuit = self.theory.circuit if self.theory else None
         for op, args, data in zip(circuit.ops, circuit.args, circuit.data) if circuit else ():
@@ -81,7 +81,8 @@ class Encoding:
         )
         for index, (text, value) in enumerate(zip(texts, meant)):
             if value not in feature.values and not self.host_takes(column, not value):
-                fault = f"'{text}' is not a value that the model knows for {feature.name}. {suggestion(text, feature.values)}"
+                fault = f"'{text}' is not a value that the model knows for {feature.name}. "
+                fault += suggestion(text, feature.values)
                 raise cells.BadCell(cells.first(which == index), fault if value else cells.EMPTY)
         is_tidied = np.array(
             [bool(value) and value != text.strip() for text, value in zip(texts, meant)]

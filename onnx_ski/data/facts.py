@@ -23,7 +23,7 @@ class TableFile:
         header = table.header or []
         if not header or table.arrays or numbers_in(header) == len(header):
             raise DataError(
-                f"{path}, row 1: a table starts with a header, so add a row of names above its facts."
+                f"{path}, row 1: a table starts with a header. Add a row of names above its facts."
             )
         chunks, self.count = [], 0
         for chunk in table.chunks():

@@ -36,7 +36,7 @@ class LabelReader:
         return found
 
     def share(self, column: Cells, decimal: str | None) -> float:
-        """How much of a column could be this head's labels. Names count double, as against indices."""
+        """How much of a column could be this head's labels. A name counts as two indices."""
         try:
             if not self.task.gives_one:
                 return float(self._fits(cells.numbers(column, decimal or ".")).mean())

@@ -102,7 +102,7 @@ def match(
     reserved: Collection[int] = (),
     needed: Callable[[Feature], bool] | None = None,
 ) -> Matching:
-    """`reserved` columns are not the label. In a file with a header, only `needed` features must be."""
+    """`reserved` columns are not the label. Under a header, only `needed` features must exist."""
     if labelling and labelling.has_positions:
         found = match(table, schema, {}, None, reserved, needed)
         return replace(found, label_array=_label_array(found.table, found.arrays, options))
@@ -378,7 +378,8 @@ def _default_targets(
             )
         if not fitting:
             raise NoLabels(
-                f"none of {listing(map(table.title, rest))} in {table.name} holds labels. Name it with --target."
+                f"none of {listing(map(table.title, rest))} in {table.name} holds labels. "
+                "Name it with --target."
             )
         rest = fitting
     if len(rest) < wants:

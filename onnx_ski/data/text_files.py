@@ -118,7 +118,7 @@ def _first_full_row(
     named: int,
 ) -> _Start:
     needed = named or expected.least_columns
-    # Unless there may be a title above it, the header shows the delimiter better than a row of data.
+    # Unless a title may be above it, the header shows the delimiter better than a row of data.
     order = 1 if header and needed == 1 else -1
     widths = {mark: len(next(filter(any, split[::order]), [])) for mark, split in rows.items()}
     fitting = [mark for mark, width in widths.items() if width >= max(2, needed)]
