@@ -5,6 +5,7 @@ python benchmarks/accuracy.py DATA_FOLDER [--only PART …]
 
 import argparse
 import logging
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,19 @@ def splice_ensembles(folder: Path) -> None:
     )
 
 
+def gained(
+    task: tasks.Task,
+    host: ModelProto,
+    rows: np.ndarray,
+    test: np.ndarray,
+    declaration: str = "",
+    seen: bool = False,
+) -> float:
+    data, x, y = (task.x[rows], task.y[rows]), task.x[test], task.y[test]
+    patched = onnx_ski.inject(host, task.rules + declaration, at="hidden1", data=data, seen=seen)
+    return tasks.accuracy(patched.model, x, y) - tasks.accuracy(host, x, y)
+
+
 def one_host(folder: Path) -> None:
     """Each patch is tested on rows that neither it nor its host has seen."""
     table = []
@@ -96,15 +110,8 @@ def one_host(folder: Path) -> None:
             own, rest = task.split(count, seed)
             new, test = rest[:count], rest[count:]
             host = tasks.trained(task, own, seed, epochs)
-
-            def gain(
-                rows: np.ndarray, tested: np.ndarray, rules: str = task.rules, **options: bool
-            ) -> float:
-                data, x, y = (task.x[rows], task.y[rows]), task.x[tested], task.y[tested]
-                patched = onnx_ski.inject(host, rules, at="hidden1", data=data, **options).model
-                return tasks.accuracy(patched, x, y) - tasks.accuracy(host, x, y)
-
-            alone = gain(own, rest, task.rules + ":- say(0).")
+            gain = partial(gained, task, host)
+            alone = gain(own, rest, declaration=":- say(0).")
             before = tasks.accuracy(host, task.x[rest], task.y[rest])
             figures.append(
                 [

@@ -252,7 +252,7 @@ def trained(task: Task, rows: np.ndarray, seed: int, epochs: int, batch: int = 3
 
 
 def trees(kind: str, task: Task, rows: np.ndarray, seed: int) -> ModelProto:
-    """Train a forest or gradient boosting in scikit-learn, and export it with a tensor of scores."""
+    """Train a forest or gradient boosting in scikit-learn, and export it without a ZipMap."""
     from skl2onnx import to_onnx
     from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 

@@ -43,7 +43,7 @@ log = logging.getLogger("onnx_ski")
 
 @dataclass(frozen=True)
 class FoundClause:
-    """`fixes` and `breaks` are out of `held_back`: those of its `rows` that its search did not see."""
+    """`fixes` and `breaks` are out of `held_back`: the `rows` that its search did not see."""
 
     text: str
     weight: float
@@ -152,7 +152,8 @@ def _read(
     host, patch = subject.host, subject.patch
     if host.heads[subject.head].has_positions:
         raise ModelError(
-            "rules are found for heads with one answer for each row, and this one has an answer at each position."
+            "rules are found for heads with one answer for each row, "
+            "and this one has an answer at each position."
         )
     named = (
         None
@@ -165,7 +166,11 @@ def _read(
         else named or host
     )
     rows = Dataset(
-        host, patch and patch.theory, data, reading, "required" if needs_labels else "ignored"
+        host,
+        patch.theory if patch else None,
+        data,
+        reading,
+        "required" if needs_labels else "ignored",
     ).whole()
     if named and needs_labels:
         refuse_scrambled(host, rows)
@@ -184,7 +189,8 @@ def _usable(subject: Subject) -> list[Feature]:
         ]
     ):
         raise DataError(
-            "the model has no features that a rule could read. Declare some in a file, and give it as --rules."
+            "the model has no features that a rule could read. "
+            "Declare some in a file, and give it as --rules."
         )
     return features
 

@@ -7,7 +7,7 @@ from onnx_ski.cli import options, outputs, printing
 from onnx_ski.options import Scope, Tuning
 
 if TYPE_CHECKING:
-    from onnx_ski.api.finetune import Trained
+    from onnx_ski.api.training import Trained
 
 
 @options.shared(Tuning)

@@ -86,7 +86,7 @@ class Ensemble:
         )
 
     def derivatives(self) -> tuple[Array, Array]:
-        """Give each row's slope and curvature, with respect to each logit by itself, in its unit."""
+        """Give each row's slope and curvature, for each logit by itself, in its unit."""
         scale, calibrated = (
             self.units * self.point.gain,
             self.logits * self.point.gain + self.point.shift,
@@ -106,7 +106,7 @@ class Ensemble:
         )
         host, coupled = (examples.served / self.units).T.astype(np.float32), None
         if task.is_coupled:
-            # A softmax's Hessian is a diagonal less an outer product, and is blind to a common shift.
+            # A softmax's Hessian is a diagonal less an outer product, blind to a common shift.
             shares = task.values(self.logits * self.point.gain + self.point.shift).T.astype(
                 np.float32
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -46,14 +47,14 @@ class Binned:
         chosen = np.isin(np.arange(self.size), list(bins))
         if self.codes.ndim == 1:
             return chosen[self.codes]
-        return (
-            ~self.codes[:, ~chosen].any(axis=1) if chosen[-1] else self.codes[:, chosen].any(axis=1)
-        )
+        is_outside = bool(chosen[-1])
+        return np.asarray(self.codes[:, chosen != is_outside].any(axis=1) != is_outside)
 
     def indicators(self) -> tuple[Array, Array, int]:
-        """List each row and bin that go together, but for the fullest bin, which is what is left."""
+        """List each row and bin that go together, but for the fullest bin, which is the rest."""
         if self.codes.ndim == 2:
-            return *np.nonzero(self.codes), -1
+            rows, bins = np.nonzero(self.codes)
+            return rows, bins, -1
         fullest = int(np.bincount(self.codes).argmax())
         rows = np.flatnonzero(self.codes != fullest)
         return rows, self.codes[rows], fullest
@@ -96,8 +97,8 @@ def _number(feature: Feature, values: Array) -> Binned:
         else known
     )
     # The shortest text that gives each value back is the number that it was written as.
-    marks = [float(str(mark)) for mark in marks]
-    thresholds = np.array([roundest(*pair) for pair in zip(marks, marks[1:]) if pair[0] < pair[1]])
+    written = [float(str(mark)) for mark in marks]
+    thresholds = np.array([roundest(*pair) for pair in pairwise(written) if pair[0] < pair[1]])
     if values.dtype.kind == "f":
         thresholds = thresholds[np.abs(thresholds) < 2 ** np.finfo(values.dtype).nmant]
     ends = thresholds.astype(values.dtype) if values.dtype.kind == "f" else thresholds

@@ -1,4 +1,4 @@
-"""Grows an ensemble a clause at a time, keeping those that help on rows that did not choose them."""
+"""Grows an ensemble a clause at a time, and keeps those that help on held-back rows."""
 
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -56,7 +56,7 @@ class Growth:
         self._held_from: dict[object, Array] = {}
 
     def grow(self) -> Ensemble:
-        """Add clauses until every fold in turn has turned one down. Give the start if none helps."""
+        """Add clauses until each fold in turn has refused one. Give the start if none helps."""
         ensemble, gains, failures = _in_units_of_error(self.start).fitted(), [np.zeros(0)], 0
         while len(ensemble.bodies) < self.most and failures < FOLDS:
             ensemble, failures = _in_units_of_error(ensemble), failures + 1
@@ -86,9 +86,8 @@ class Growth:
         before, known = base.only(~is_held).fitted(), {body.key for body in now.bodies}
         # Two classes have one degree of freedom, however many logits they have.
         first = int(examples.task.gives_one and examples.task.width == 2)
-        proposals = self._search.proposals(
-            *[own[:, first:] for own in before.derivatives()], ~is_held
-        )
+        slopes, curvatures = before.derivatives()
+        proposals = self._search.proposals(slopes[:, first:], curvatures[:, first:], ~is_held)
         bodies = [body._replace(column=body.column + first) for body in proposals]
         if not (bodies := [body for body in bodies if body.key not in known]):
             return None
@@ -116,7 +115,7 @@ class Growth:
         return after, gains
 
     def _simplified(self, ensemble: Ensemble) -> Ensemble:
-        """Drop what does not earn its place: the say, the bias, and clauses that later ones made idle."""
+        """Drop what does not earn its place: the say, the bias, and clauses that are now idle."""
         ensemble, task = _served(ensemble) if self.judge else ensemble, ensemble.examples.task
         # A number costs half the logarithm of the rows, as in the Bayesian information criterion.
         cost = np.log(len(ensemble.examples)) / 2
@@ -182,7 +181,7 @@ def _in_units_of_error(ensemble: Ensemble) -> Ensemble:
 
 
 def _served(ensemble: Ensemble) -> Ensemble:
-    """Leave the operating point out of the bias, as far as the rows that no clause covers show it."""
+    """Leave the operating point out of the bias, as far as uncovered rows show it."""
     gain, shift = ensemble.point
     kept = np.clip(shift + gain * ensemble.bias, np.minimum(shift, 0), np.maximum(shift, 0))
     return replace(

@@ -81,10 +81,12 @@ class Search:
         for _ in range(MOST_GOALS):
             found += (beam := self._extended(beam) if beam else [])
         # An early goal was chosen without the later ones, so each is chosen again with them.
-        best = None
-        while (
-            found and best != (best := max(found, key=lambda body: body.merit)) and best.goals[1:]
-        ):
+        revised = set[Body]()
+        while found:
+            best = max(found, key=lambda body: body.merit)
+            if best in revised or len(best.goals) < 2:
+                break
+            revised.add(best)
             rests = [
                 Body(best.column, best.goals[:k] + best.goals[k + 1 :])
                 for k in range(len(best.goals))
@@ -158,7 +160,7 @@ class Search:
             yield float(merits[run]), Goal(int(self._owners[run]), bins, float(self._costs[run]))
 
     def _sets(self, body: Body, sums: Array, total: Array) -> Iterator[tuple[float, Goal]]:
-        """The best set of a category's values is a run of them in the order of their own best weights."""
+        """The best set of a category's values is a run of them, ordered by their best weights."""
         for feature in self._categories:
             own = sums[self.bins.starts[feature] : self.bins.starts[feature + 1]]
             seen = np.flatnonzero(own[:-1, 2] > 0.5)

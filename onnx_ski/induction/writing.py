@@ -11,7 +11,7 @@ from onnx_ski.induction.goals import Binned, Bins
 from onnx_ski.induction.growing import Found
 from onnx_ski.induction.search import Body
 from onnx_ski.language.printer import named, number, print_clause, print_declaration, term
-from onnx_ski.language.syntax import LIST, NOT, Clause, Quoted, Term, Variable
+from onnx_ski.language.syntax import LIST, NOT, Clause, Compound, Quoted, Term, Variable
 
 
 def variable(name: str) -> Term:
@@ -104,19 +104,12 @@ class Writer:
             if task.gives_one and len(names) == 2:
                 column, weight = int((weight > 0) == (column == task.width - 1)), abs(weight)
             head = term("class", _constant(names[column]))
-        rounded = float(
-            f"{weight:.{4 if task.gives_values and not body else 3 if task.gives_values else 2}g}"
-        )
+        # A value needs more digits than a logit, and the fact that holds its mean needs most.
+        figures = (3 if body else 4) if task.gives_values else 2
+        rounded = float(f"{weight:.{figures}g}")
         goals = tuple(self._goals(body)) if body else ()
-        return print_clause(
-            Clause(
-                head,
-                goals,
-                int(rounded) if 10 <= abs(rounded) < 1e15 and rounded.is_integer() else rounded,
-                0,
-                0,
-            )
-        )  # type: ignore[arg-type]
+        is_whole = 10 <= abs(rounded) < 1e15 and rounded.is_integer()
+        return print_clause(Clause(head, goals, int(rounded) if is_whole else rounded, 0, 0))
 
     def comment(self, found: Found) -> str:
         fixes, breaks = (
@@ -124,7 +117,10 @@ class Writer:
             if self.head.task.gives_values
             else ("fixes {:,}", "breaks {:,}")
         )
-        return f"% {counted(found.rows, 'row')}. Of {found.held_back:,} held back, it {fixes.format(found.fixes)} and {breaks.format(found.breaks)}."
+        return (
+            f"% {counted(found.rows, 'row')}. Of {found.held_back:,} held back, "
+            f"it {fixes.format(found.fixes)} and {breaks.format(found.breaks)}."
+        )
 
     def _outputs(self) -> list[Term]:
         task = self.head.task
@@ -150,7 +146,7 @@ class Writer:
             and any((f.run or f.name) == (u.run or u.name) for u in used)
         ]
         side_groups = [list(group) for _, group in groupby(sides, lambda f: f.run or id(f))]
-        found = (
+        found: list[Compound] = (
             []
             if is_self_named
             else [term("features", _listed([self._subject(group[0]) for group in groups]))]
@@ -196,7 +192,7 @@ class Writer:
     def _subject(self, feature: Feature) -> Term:
         return self.names[name] if (name := feature.run or feature.name) else Variable("_", 0, 0)
 
-    def _encoding(self, group: list[Feature]) -> Iterator[Term]:
+    def _encoding(self, group: list[Feature]) -> Iterator[Compound]:
         first, subject = group[0], self._subject(group[0])
         if first.run:
             spots = [int((f.name or "").removeprefix(first.run).replace("_", "-")) for f in group]

@@ -16,6 +16,7 @@ from onnx_ski.training.ridge import Linear, OperatingPoint
 
 # A fall in loss of one standard error is enough, since the tests for harm stand beside it.
 LIKELY = 1.0
+STAYS = "Training did worse on held-back rows than the model does now, so the model stays as it is."
 
 
 class Held(NamedTuple):
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
 
 
 def is_too_good(examples: Examples) -> bool:
-    """Whether under 1% of the answers are wrong, or too few for putting all right to be significant."""
+    """Whether under 1% of the answers are wrong, or so few that fixing all could be chance."""
     task = examples.task
     wrong = task.changed(task.decide(examples.served), examples.labels).sum()
     return bool(wrong < len(examples) / 100 or sign_test(wrong, 0) > 0.05)

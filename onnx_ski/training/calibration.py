@@ -60,7 +60,7 @@ class Widths:
         ]
 
     def scales(self, softness: float) -> dict[Node, float]:
-        found = {}
+        found: dict[Node, float] = {}
         for nodes, values, spread in self._groups:
             ops, sizes = np.array([self._circuit.ops[node] for node in nodes]), np.ma.abs(values)
             is_whole = (values == values.round()).filled(True).all(axis=0)

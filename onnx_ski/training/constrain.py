@@ -22,7 +22,7 @@ from onnx_ski.patch.plan import Plan
 from onnx_ski.patch.probes import crisp_probe, fuzzy_probe
 from onnx_ski.tasks.task import Feeding, Loss
 from onnx_ski.training import semantic
-from onnx_ski.training.acceptance import Acceptance, Held, Outcome, knows_nothing
+from onnx_ski.training.acceptance import STAYS, Acceptance, Held, Outcome, knows_nothing
 from onnx_ski.training.examples import Examples, gather
 from onnx_ski.training.kill import kill_loss
 from onnx_ski.training.loop import Trainer, shuffled
@@ -81,9 +81,7 @@ def constrain_host(
     if not Acceptance(
         labelled, point, not (options.get("class_weights") or knows_nothing(labelled))
     ).is_harmless(found):
-        log.warning(
-            "Training did worse on held-back rows than the model does now, so the model stays as it is."
-        )
+        log.warning(STAYS)
         return Outcome(patch, Held(labelled, labelled.served), run.engine.name)
     weights = trainer.finish(run, sampling.draw(np.arange(count)), np.arange(count)).weights
     return Outcome(free.trained(free.parameters, weights), found, run.engine.name, len(run.rates))

@@ -1,4 +1,4 @@
-"""Goes on from the convex fit by gradient descent: at `--at`, in the rules' numbers, in the host."""
+"""Goes on from the convex fit by descent: at `--at`, in the rules' numbers, in the host."""
 
 from dataclasses import dataclass
 

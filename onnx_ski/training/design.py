@@ -89,7 +89,7 @@ def designs(patch: Patch, head: int, examples: Examples) -> Iterator[Design]:
 
 
 def _whole_clauses(theory: Theory) -> list[Truth]:
-    """A goal with a weight of its own could make up for a wrong threshold, and so leave it wrong."""
+    """A goal with its own weight could make up for a wrong threshold, and so leave it wrong."""
     circuit, clauses = theory.circuit, {rule.decides for rule in theory.rules}
     goals = {node for rule in theory.rules for node, _ in goals_of(circuit, rule)} - clauses
     return [

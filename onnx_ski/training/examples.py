@@ -189,7 +189,8 @@ def require_classes(examples: Examples) -> Examples:
                 f"the data have one class only, and none of {names}. Add rows of another."
             )
         log.warning(
-            "The data have no row of %s that is open to training, so it counts nothing against that.",
+            "The data have no row of %s that is open to training, "
+            "so it counts nothing against that.",
             names,
         )
     return examples
@@ -233,11 +234,8 @@ def _with_crisp_rules(examples: Examples, patch: Patch, head: int) -> Examples:
     if not (guarantees := theory.about(head, "always", "never")):
         return examples
     if task.gives_values:
-        return examples.part(
-            ~examples.read(crisp_probe(patch, builder, [rule.holds for rule in guarantees])).any(
-                axis=1
-            )
-        )
+        holds = examples.read(crisp_probe(patch, builder, [rule.holds for rule in guarantees]))
+        return examples.part(holds.sum(axis=1) == 0)
     off, on = task.settled(builder, theory, head)
     is_off, is_on = [
         examples.read(crisp_probe(patch, builder, nodes))
@@ -292,7 +290,8 @@ def _class_weights(task: Task, labels: Array, chosen: str | Mapping[str, float] 
     for name, weight in chosen.items():
         if str(name) not in places:
             raise TrainingError(
-                f"unknown class '{name}' in --class-weights. {suggestion(str(name), task.classes.names)}"
+                f"unknown class '{name}' in --class-weights. "
+                + suggestion(str(name), task.classes.names)
             )
         if not 0 <= weight < 1e30:
             raise TrainingError(f"the weight of '{name}' must be zero or more, not {weight}.")

@@ -13,7 +13,7 @@ from onnx_ski.options import Scope, Tuning
 from onnx_ski.patch.patch import Patch
 from onnx_ski.patch.probes import crisp_probe
 from onnx_ski.tasks.chance import CLEARLY
-from onnx_ski.training.acceptance import LIKELY, Acceptance, Held, Outcome, knows_nothing
+from onnx_ski.training.acceptance import LIKELY, STAYS, Acceptance, Held, Outcome, knows_nothing
 from onnx_ski.training.descent import Descended, descend
 from onnx_ski.training.design import designs
 from onnx_ski.training.engine import NoEngine
@@ -99,7 +99,7 @@ class _Head:
         )
 
     def fit(self, judge: Acceptance) -> tuple[Network, Candidate | None, Descended | None]:
-        """Fit the output layer's new weights exactly, if they are new. Then descend on everything."""
+        """Fit the output layer's weights exactly, if they are new. Then descend on everything."""
         patch, options, design, linear = self.patch, self.options, self.design, None
         if (
             patch.theory.offered
@@ -163,9 +163,7 @@ class _Head:
         if linear and start and linear.is_accepted and not self.host_weights:
             return Outcome(network.patched(start), linear.held, engine, 0, self.is_out_of_fold)
         if self.host_weights or self.design:
-            log.warning(
-                "Training did worse on held-back rows than the model does now, so the model stays as it is."
-            )
+            log.warning(STAYS)
         else:
             log.warning("The learned rules did not help on held-back rows, so they get no weight.")
         patch = (

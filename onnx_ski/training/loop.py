@@ -89,7 +89,7 @@ class Trainer:
         start: dict[str, Array] | None = None,
         enough: float = -math.inf,
     ) -> Run:
-        """Train until the loss on the `watched` rows is `enough` or stops falling. Give the best epoch."""
+        """Give the best epoch, once the loss on `watched` rows is `enough` or stops falling."""
         if epochs := self.options.get("epochs"):
             return self.repeat(title, draw, watched, [self.rate] * epochs, start)
         (engine, random), rate, rates = self._start(start), self.rate, list[float]()

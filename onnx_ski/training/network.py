@@ -43,8 +43,9 @@ class Network:
             self.readout = blank_readout(patch.plan, head, design.truths if design else ())
         self.joins = patch.plan.joins[head] if design else []
         # Numbers are shared by all heads, so one head may not move them for the others.
-        numbers = patch.parameters.numbers if design and not patch.host.heads[1:] else []
-        self.steps = Widths(patch, examples).steps(np.asarray(numbers)) if len(numbers) else None
+        numbers = patch.parameters.numbers
+        trains_numbers = design and len(numbers) and not patch.host.heads[1:]
+        self.steps = Widths(patch, examples).steps(numbers) if trains_numbers else None
         # Out-of-fold scores stand in for the host's own by their difference from those.
         self._stand_in = (
             examples.scores - trunk.scores().reshape(-1, examples.task.width)[examples.cells]
@@ -79,7 +80,7 @@ class Network:
 
     def _truths(self, assembly: Assembly, design: Design) -> str:
         emit, patch, positions = assembly.emit, self.patch, self.examples.positions
-        shape = (row_count(self.examples.feeds), *[positions] * bool(positions))
+        shape = (row_count(self.examples.feeds), *([positions] if positions else []))
         if self.steps is None:
             values = design.probe.read(
                 self.examples.feeds, np.ones(shape, bool) if positions else None
@@ -172,10 +173,10 @@ class Network:
         """Fold what was trained into the patch."""
         parameters, design, own = self.patch.parameters, self.design, self._prefix
         weights = {join.role: self._centre(join) for join in self.joins}
-        for join in (join for join in self.joins if design and own + join.role in trained):
-            weights[join.role] = (
-                weights[join.role] + design.mixing @ trained[own + join.role] * self._unit(join)
-            ).astype(np.float32)  # type: ignore[union-attr]
+        for join in self.joins:
+            if design and own + join.role in trained:
+                change = design.mixing @ trained[own + join.role] * self._unit(join)
+                weights[join.role] = (weights[join.role] + change).astype(np.float32)
         readouts = list(parameters.readouts)
         readouts[self.trunk.index] = Readout(
             self.readout.truths, weights, float(trained.get(own + "say", [self.readout.say])[0])

@@ -192,7 +192,7 @@ class Assembly:
         )
 
     def finish(self, scores: str, point: OperatingPoint, loss: Loss | None = None) -> Objective:
-        """Take scores on to the logits that are served, and those to a loss: by default the task's."""
+        """Take scores on to the served logits, and those to a loss: by default the task's."""
         emit, examples, logits = self.emit, self.examples, scores
         if examples.squash:
             logits = examples.squash.emitted(emit, logits)
@@ -223,8 +223,8 @@ class Assembly:
         used = {value.name for value in model.graph.input} | {
             value.name for value in model.graph.initializer
         }
-        rates, data, noise = [
-            {name: own[name] for name in own if name in used}
-            for own in (self._rates, self._data, self._noise)
+        rates = {name: rate for name, rate in self._rates.items() if name in used}
+        data, noise = [
+            {name: own[name] for name in own if name in used} for own in (self._data, self._noise)
         ]
-        return Objective(model, rates, data, noise, batch)  # type: ignore[arg-type]
+        return Objective(model, rates, data, noise, batch)

@@ -93,10 +93,10 @@ class Selection:
         design = design_of(self.patch, self.head, self.examples, classes, best.design.scales)
         # Only the host knows a class that has neither a row nor a rule.
         absent = np.flatnonzero(frequencies(self.examples.task, self.examples.labels) == 0)
-        ruled = {theory.places[t.label].column for t in classes if t.label in theory.places}
-        alone = (
-            self._path(design, RIDGES[-1:], self.says[:1] * 2) if ruled.issuperset(absent) else []
-        )  # type: ignore[arg-type]
+        labels = {truth.label for truth in classes}
+        ruled = {place.column for label, place in theory.places.items() if label in labels}
+        least = self.says[0], self.says[0]
+        alone = self._path(design, RIDGES[-1:], least) if ruled.issuperset(absent) else []
         return alone + self._path(design, [best.ridge], self.says)
 
     def fit(
