@@ -13,7 +13,7 @@ from onnx_ski.graph.emitter import Emitter
 from onnx_ski.graph.index import Graph, fixed_batch
 from onnx_ski.graph.model import Model
 from onnx_ski.options import Device
-from onnx_ski.runtime.sessions import blaming, cuda_index, open_session
+from onnx_ski.runtime.sessions import blaming, device_index, open_session
 
 Feeds = Mapping[str, Array]
 
@@ -99,7 +99,7 @@ class Runner:
                 f"the data have nothing for the input '{min(missing)}' of {self.model.name}."
             )
         if not self.inputs:
-            with blaming(self.model, "run"):
+            with blaming(self.model.name, "run", self.device):
                 return dict(zip(self.outputs, self._session.run(self.outputs, {})))
         feeds = self._typed(feeds)
         if self._may_free and count > 8 * (self.fixed_batch or 0):
@@ -164,7 +164,7 @@ class Runner:
         if self.fixed_batch and count < self.fixed_batch:
             padded = take(feeds, np.arange(self.fixed_batch) % count)
             return [values[:count] for values in self._run(padded)]
-        with blaming(self.model, "run"):
+        with blaming(self.model.name, "run", self.device):
             has_text = any(values.dtype == object for values in feeds.values())
             if self.device == "cpu" or has_text:
                 return list(self._session.run(self.outputs, feeds))
@@ -178,6 +178,6 @@ def run_bound(session: Any, feeds: Feeds, outputs: list[str], device: Device) ->
     for name, values in contiguous.items():
         binding.bind_cpu_input(name, values)
     for name in outputs:
-        binding.bind_output(name, device, cuda_index() if device == "cuda" else 0)
+        binding.bind_output(name, device, device_index(device))
     session.run_with_iobinding(binding)
     return list(binding.copy_outputs_to_cpu())

@@ -1,41 +1,52 @@
 """Opens onnxruntime sessions, on the device that was asked for or not at all."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
 
-import onnxruntime as ort
-from onnxruntime.capi import onnxruntime_pybind11_state as native
+import numpy as np
 
+from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import ModelError, SkiError
 from onnx_ski.graph.model import Model
 from onnx_ski.options import Device
+from onnx_ski.runtime import cuda
+
+# onnxruntime and onnxruntime-gpu share a folder, so removing either leaves the other in pieces.
+_REINSTALL = (
+    'Run "pip uninstall -y onnxruntime onnxruntime-gpu", then install onnx-ski again, '
+    "best in an environment of its own."
+)
+try:
+    import onnxruntime as ort
+    from onnxruntime import InferenceSession
+    from onnxruntime.capi import onnxruntime_pybind11_state as native
+except ImportError as error:
+    raise SkiError(f"onnxruntime is missing or broken ({error}). {_REINSTALL}") from error
 
 _CUDA = "CUDAExecutionProvider"
 _FAULTS = (
     *(native.Fail, native.InvalidArgument, native.InvalidGraph, native.InvalidProtobuf),
-    *(
-        native.NotImplemented,
-        native.RuntimeException,
-        native.EPFail,
-        RuntimeError,
-        UnicodeDecodeError,
-    ),
+    *(native.NotImplemented, native.RuntimeException, native.EPFail),
+    *(RuntimeError, UnicodeDecodeError),
 )
 
 
 @contextmanager
-def blaming(model: Model, doing: str) -> Iterator[None]:
+def blaming(name: str, doing: str, device: Device = "cpu") -> Iterator[None]:
     """Turn onnxruntime's errors, which share no base class, into ours."""
     try:
         yield
     except _FAULTS as error:
         reason = " ".join(str(error).split())
-        raise ModelError(f"onnxruntime cannot {doing} {model.name}: {reason}") from error
+        if device == "cpu":
+            raise ModelError(f"onnxruntime cannot {doing} {name}: {reason}") from error
+        raise ModelError(
+            f"onnxruntime cannot {doing} {name} on the GPU. {cuda.likely_cause(_cuda_major())}\n"
+            f"onnxruntime says: {reason}"
+        ) from error
 
 
 def open_session(model: Model, device: Device = "cpu", threads: int | None = None) -> Any:
@@ -56,37 +67,43 @@ def open_session(model: Model, device: Device = "cpu", threads: int | None = Non
     providers: list[Any] = ["CPUExecutionProvider"]
     if device == "cuda":
         require_cuda()
-        providers.insert(0, (_CUDA, {"use_tf32": "0", "device_id": cuda_index()}))
-    with blaming(model, "load"):
+        providers.insert(0, (_CUDA, {"use_tf32": "0", "device_id": cuda.cuda_index()}))
+    with blaming(model.name, "load", device):
         serialised = model.proto.SerializeToString()
-        session = ort.InferenceSession(serialised, options, providers, enable_fallback=False)
+        session = InferenceSession(serialised, options, providers, enable_fallback=False)
     # The provider is listed as available even where it cannot load, and is then dropped quietly.
     if device == "cuda" and _CUDA not in session.get_providers():
         raise SkiError(
-            "CUDA is not in use: onnxruntime could not load NVIDIA's libraries. "
-            "Install them with onnx-ski's 'cuda' extra."
+            f"CUDA is not in use: onnxruntime could not load NVIDIA's libraries. {cuda.INSTALL}"
         )
     return session
 
 
-def cuda_index() -> int:
-    """The GPU of this process, which torchrun gives out one to each."""
-    return int(os.environ.get("LOCAL_RANK", "0"))
+def device_index(device: Device) -> int:
+    return cuda.cuda_index() if device == "cuda" else 0
+
+
+def placed(values: Array, device: Device) -> Any:
+    """Give an array to onnxruntime: itself on the CPU, and a copy on the GPU."""
+    if device == "cuda":
+        require_cuda()
+    with blaming("the training rows and weights", "hold", device):
+        contiguous = np.ascontiguousarray(values)
+        return ort.OrtValue.ortvalue_from_numpy(contiguous, device, device_index(device))
+
+
+def _cuda_major() -> str:
+    return str(ort.cuda_version).partition(".")[0]
 
 
 def require_cuda() -> None:
     if _CUDA not in ort.get_available_providers():
         raise SkiError(
-            "CUDA is not in use: the installed onnxruntime is the CPU build. Uninstall both "
-            "onnxruntime and onnxruntime-gpu, then install onnxruntime-gpu alone."
+            f"CUDA is not in use: the installed onnxruntime is the CPU build. {_REINSTALL}"
         )
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError as error:
-        raise SkiError(
-            "CUDA is not in use: no NVIDIA driver is installed. Use --device cpu."
-        ) from error
-    if status := driver.cuInit(0):
-        raise SkiError(f"CUDA is not in use: the driver finds no usable GPU (error {status}).")
+    cuda.require_driver()
     with redirect_stdout(StringIO()):
         ort.preload_dlls()
+    cuda.require_runtime(_cuda_major())
+    # Its own log would say again, at length, what our errors say.
+    ort.set_default_logger_severity(4)

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 from onnx import ModelProto, ValueInfoProto, helper
 
 from onnx_ski.circuit.operations import Array
@@ -19,7 +18,7 @@ from onnx_ski.graph.index import Graph
 from onnx_ski.graph.model import Model
 from onnx_ski.options import Device
 from onnx_ski.runtime.runner import take
-from onnx_ski.runtime.sessions import blaming, cuda_index, open_session
+from onnx_ski.runtime.sessions import blaming, device_index, open_session, placed
 from onnx_ski.training.gradients import differentiate, underivable
 from onnx_ski.training.objective import Objective
 
@@ -55,7 +54,7 @@ class OrtEngine:
 
     def __init__(self, objective: Objective, batch: int, device: Device) -> None:
         self._objective, self._batch, self._device = objective, batch, device
-        self._device_index = cuda_index() if device == "cuda" else 0
+        self._device_index = device_index(device)
         self._graph, self._start = _sized(objective, batch), objective.weights()
         self._prefix = self._graph.free_prefix("step")
         flat = np.concatenate([weight.ravel() for weight in self._start.values()])
@@ -63,17 +62,13 @@ class OrtEngine:
         self._steps = 0
         # What changes from step to step: the rows, the dropout masks' rows, and the rate.
         self._picks = np.zeros(batch, np.int64), np.zeros(batch, np.int64), np.zeros(1, np.float32)
-        self._bound_picks = [self._placed(values) for values in self._picks]
-        self._tables = {n: self._placed(v) for n, v in (objective.data | objective.noise).items()}
+        self._bound_picks = [placed(values, device) for values in self._picks]
+        self._tables = {n: placed(v, device) for n, v in (objective.data | objective.noise).items()}
         # The weights and Adam's two moments. A step overwrites them in place, which is safe because
         # the nodes that write them come after, and depend on, every node that reads them.
-        self._state = [self._placed(values) for values in (flat, 0 * flat, 0 * flat)]
+        self._state = [placed(values, device) for values in (flat, 0 * flat, 0 * flat)]
         self._session, self._inputs, self._outputs = self._step_session(flat)
         self._binding = self._bind()
-
-    def _placed(self, values: Array) -> Any:
-        values = np.ascontiguousarray(values)
-        return ort.OrtValue.ortvalue_from_numpy(values, self._device, self._device_index)
 
     def _model(
         self, emit: Emitter, nodes: list[Any], inputs: list[ValueInfoProto], outputs: Sequence[str]
@@ -175,7 +170,8 @@ class OrtEngine:
         if self._device != "cpu":  # On the CPU the bound values are these very arrays.
             for bound, values in zip(self._bound_picks, picks):
                 bound.update_inplace(values)
-        self._session.run_with_iobinding(self._binding)
+        with blaming("the training graph", "run", self._device):
+            self._session.run_with_iobinding(self._binding)
 
     def restore(self, weights: dict[str, Array]) -> None:
         flat = np.concatenate([weights[name].ravel() for name in self._start])
@@ -191,7 +187,7 @@ class OrtEngine:
         self, model: Model, session: Any, rows: Array, weights: dict[str, Array]
     ) -> list[Array]:
         feeds = take(self._objective.data, rows) | take(self._objective.noise, 0 * rows) | weights
-        with blaming(model, "run"):
+        with blaming(model.name, "run", self._device):
             return list(
                 session.run(None, {given.name: feeds[given.name] for given in session.get_inputs()})
             )

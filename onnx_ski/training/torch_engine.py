@@ -1,6 +1,8 @@
 """Trains through torch, in one process or under torchrun, by interpreting the objective."""
 
 import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from onnx_ski.circuit.operations import Array
 from onnx_ski.errors import SkiError
 from onnx_ski.options import Device
+from onnx_ski.runtime.cuda import cuda_index
 from onnx_ski.runtime.runner import take
-from onnx_ski.runtime.sessions import cuda_index
 from onnx_ski.training.interpreter import GraphModule
 from onnx_ski.training.objective import Objective
 from onnx_ski.training.ort_engine import BETAS
@@ -20,9 +22,20 @@ from onnx_ski.training.processes import is_distributed
 _EVALUATED_NUMBERS = 2**20
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SkiError(
+            "the GPU is out of memory. Free it, lower --batch-size, or use --device cpu."
+        ) from error
+
+
 class TorchEngine:
     name = "torch"
 
+    @_within_memory()
     def __init__(self, objective: Objective, device: Device) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             cause = (
@@ -71,6 +84,7 @@ class TorchEngine:
         names = [given.name for given in self._objective.model.graph.input]
         return [torch.from_numpy(feeds[name]).to(self._device) for name in names]
 
+    @_within_memory()
     def step(self, rows: Array, noise: Array, rate: float) -> None:
         # Every process draws the same batch and takes its own share. One whose share is empty
         # must still join the exchange of gradients, so it takes a row and gives it no weight.
@@ -89,6 +103,7 @@ class TorchEngine:
         found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
         return {name: gradient.cpu().numpy() for name, gradient in zip(parameters, found)}
 
+    @_within_memory()
     def evaluate(self, rows: Array) -> tuple[Array, Array]:
         width = sum(values[0].size for values in self._objective.data.values())
         size = sum(parameter.numel() for parameter in self._module.parameters())

@@ -1,5 +1,9 @@
 """CUDA is really in use when asked for. The tests marked gpu skip without one."""
 
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,7 +11,7 @@ import pytest
 import onnx_ski
 from onnx_ski import SkiError
 from onnx_ski.graph.model import load_model
-from onnx_ski.runtime import sessions
+from onnx_ski.runtime import cuda, sessions
 from onnx_ski.runtime.runner import run_bound
 from tests.hosts import EXPORTS, IRIS, IRIS_CSV, IRIS_RULES, MLP, dense, scores, session
 
@@ -43,6 +47,54 @@ def test_a_quiet_fall_back_to_the_cpu_is_caught(monkeypatch):
     monkeypatch.setattr(sessions, "require_cuda", lambda: None)
     with pytest.raises(SkiError, match="CUDA"):
         onnx_ski.predict(MLP, IRIS, device="cuda")
+
+
+def pretend(monkeypatch, count_status=0, has_cudnn=True):
+    """Stand in for NVIDIA's libraries, on a GPU with 3 of 1,024 MiB free."""
+
+    def memory(free, whole):
+        free._obj.value, whole._obj.value = 3 * 2**20, 2**30
+
+    library = SimpleNamespace(cudaGetDeviceCount=lambda _: count_status, cudaMemGetInfo=memory)
+    monkeypatch.setattr(
+        cuda, "_library", lambda name, _: library if has_cudnn or "dnn" not in name else None
+    )
+
+
+def test_an_old_driver_is_named(monkeypatch):
+    pretend(monkeypatch, count_status=35)
+    with pytest.raises(SkiError, match="driver is too old for CUDA 13"):
+        cuda.require_runtime("13")
+
+
+@pytest.mark.parametrize(
+    ("has_cudnn", "cause"), [(False, "cuDNN 9 is missing"), (True, "memory: 3 of 1,024 MiB")]
+)
+def test_a_failure_on_the_gpu_gets_its_likely_cause(monkeypatch, has_cudnn, cause):
+    pretend(monkeypatch, has_cudnn=has_cudnn)
+    with pytest.raises(SkiError, match=cause), sessions.blaming("m.onnx", "run", "cuda"):
+        raise RuntimeError("a kernel failed")
+
+
+def test_a_full_gpu_under_torch_is_one_of_our_errors(monkeypatch):
+    import torch
+
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.optim.Adam, "step", full)
+    with pytest.raises(SkiError, match="out of memory"):
+        onnx_ski.constrain(MLP, IRIS_RULES, IRIS_CSV, engine="torch", epochs=1)
+
+
+def test_a_half_removed_onnxruntime_gets_the_cure(tmp_path):
+    (tmp_path / "onnxruntime").mkdir()
+    (tmp_path / "onnxruntime/__init__.py").touch()
+    command = [sys.executable, "-m", "onnx_ski", "predict", MLP, IRIS_CSV]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_running_with_bound_buffers_gives_the_plain_result():
