@@ -1,7 +1,9 @@
 """One patch of each kind, which between them use every operator that a patch can add."""
 
 import numpy as np
+import onnx
 
+import onnx_ski
 from tests.hosts import IRIS_CLASSES, IRIS_HEADER, dense, passing
 
 EVERY_FORM = (
@@ -30,13 +32,14 @@ _RULES = {
     "a list of numbers": (
         "Softmax",
         _FOUR
-        + f":- side_input(K, int64).\nnever(0) :- member(K, {list(range(99))}) ; member(A, {[k / 2 for k in range(99)]}).",
+        + f":- side_input(K, int64).\nnever(0) :- member(K, {list(range(99))}).\n"
+        + f"never(1) :- member(A, {[k / 2 for k in range(99)]}).",
     ),
     "text": ("Softmax", ':- side_input(T, text).\nnever(0) :- T = "KP".'),
     "scores": (
         "Softmax",
-        _FOUR
-        + ":- expose(unsure).\nunsure :- confidence < 0.6.\nalways(probability(0) =< 0.3) :- A > 0.",
+        _FOUR + ":- expose(unsure).\nunsure :- confidence < 0.6.\n"
+        "always(probability(0) =< 0.3) :- A > 0.",
     ),
     "labels": (
         "Sigmoid",
@@ -50,9 +53,8 @@ _RULES = {
         ":- outputs([L, M, H]).\nalways(L + M = H).\nalways(L + 2 * M < 1).\nalways(M >= 0).",
     ),
 }
-BIO = """:- classes([o, b, i]), sequence(Ids, 'ids').
-never(i) :- \\+ previous((predicted(b) ; predicted(i))).
-"""
+_TAGS = ":- classes([o, b, i]), sequence(Ids, 'ids').\n"
+BIO = _TAGS + "never(i) :- \\+ previous((predicted(b) ; predicted(i)))."
 SIDES = {"ids": (np.int64, ["N", "T"]), "attention_mask": (np.int64, ["N", "T"])}
 
 
@@ -62,5 +64,35 @@ def hosts_and_rules(dtype=np.float32, opset=17):
         for kind, (last, rules) in _RULES.items()
     }
     tagger = passing(["T", 3], dtype=dtype, opset=opset, **SIDES)
-    at_each = ":- classes([o, b, i]), sequence(Ids, 'ids').\nalways(o) :- next(Ids = 3), contains(Ids, [1, 2])."
+    at_each = _TAGS + "always(o) :- next(Ids = 3), contains(Ids, [1, 2])."
     return found | {"positions": (tagger, at_each), "a sequence": (tagger, BIO)}
+
+
+def patches(dtype, opset):
+    return {
+        kind: onnx_ski.inject(host, rules, reasons=kind == "scores", verify=False).model
+        for kind, (host, rules) in hosts_and_rules(dtype, opset).items()
+    }
+
+
+def signatures(model):
+    """Give, by its name, what picks each added node's kernel: operator, version and input types."""
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    found, types = {}, {}
+
+    def read(graph):
+        values = [*graph.input, *graph.value_info, *graph.output]
+        types.update({v.name: v.type.tensor_type.elem_type for v in values})
+        types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    read(attribute.g)
+            if node.name.startswith("ski/"):
+                version = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+                names = {onnx.TensorProto.DataType.Name(types.get(i, 0)) for i in node.input if i}
+                reads = ",".join(sorted(names)).lower()
+                found[node.name] = f"{node.op_type}-{version.since_version}({reads})"
+
+    read(onnx.shape_inference.infer_shapes(model).graph)
+    return found

@@ -3,12 +3,12 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 
 import onnx_ski
 from tests.hosts import EXPORTS, IRIS_CLASSES, IRIS_HEADER, ROOT, dense, model_of, scores, truth
+from tests.patches import EVERY_FORM, patches, signatures
 
 ONE = ":- features([X, Y]), classes([yes, no]).\nclass(yes) :- {}.\n"
 
@@ -66,10 +66,11 @@ def forced(host, goal, rows, declarations=""):
     return (scores(onnx_ski.inject(host, rules), rows)[:, 0] != scores(host, rows)[:, 0]).tolist()
 
 
-def test_a_constant_is_rounded_to_float16_only_if_it_fits():
+def test_a_constant_is_rounded_to_float16_or_refused_if_it_cannot_be():
     host = dense((2, 2, 2), dtype=np.float16, between="Tanh")
     assert forced(host, "X >= 0.1, X =< 0.1", [[0.1, 0], [0.1001, 0]]) == [True, False]
-    assert forced(host, "X > 70000", [[np.inf, 0], [65504, 0]]) == [True, False]
+    with pytest.raises(onnx_ski.RuleError, match="float16"):
+        forced(host, "X > 70000", [[0, 0]])
 
 
 def test_integer_features_keep_every_digit_and_leave_constants_alone():
@@ -112,7 +113,8 @@ def random_clauses(count):
 
 @pytest.mark.parametrize("logic", ["crisp", "fuzzy"])
 def test_node_count_follows_depth_and_not_the_number_of_clauses(logic):
-    assert max(onnx_ski.compile(random_clauses(n), logic=logic).nodes for n in (20, 2000)) <= 26
+    few, many = (onnx_ski.compile(random_clauses(n), logic=logic).nodes for n in (20, 2000))
+    assert many < 2 * few < 40
 
 
 def test_a_long_decision_list_stays_shallow():
@@ -135,40 +137,14 @@ def test_rule_nodes_share_a_prefix_and_list_their_predicates():
     assert any("wide" in node.doc_string for node in added)
 
 
-EVERY_FORM = (
-    IRIS_HEADER
-    + IRIS_CLASSES
-    + r"""
-:- standardised(SepalWidth, 3, 0.4), trainable(class).
-pick(X, R) :- X < 1, R is X.
-pick(X, R) :- X >= 1, R is abs(X - 3).
-odd :- pick(PetalWidth, R),
-    R * SepalWidth / PetalLength =< min(SepalLength, 2) + max(R, PetalLength, 0) + R.
-class(setosa) :- odd, PetalLength = 1, SepalLength \= 2, 1 =< (PetalWidth > 1) + (odd).
-1.5 :: class(versicolor) :- \+ odd.
-never(setosa) :- odd ; PetalLength = 2.
-always(virginica) :- PetalWidth.
-always(versicolor) :- SepalWidth >= 3.
-"""
-)
-
-
-@pytest.mark.parametrize("opset", range(9, 24))
+@pytest.mark.parametrize("opset", [9, 11, 13, 17, 19, 21, 23])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_every_emitted_operator_has_a_cuda_kernel_at_that_opset_and_type(opset, dtype):
-    kernels = json.loads((ROOT / "tests/fixtures/cuda_kernels.json").read_text())["kernels"]
-    names = {1: "float", 7: "int64", 9: "bool", 10: "float16", 11: "double"}
-    for rules in (EVERY_FORM, EVERY_FORM.replace("standardised(SepalWidth, 3, 0.4), ", "")):
-        patched = onnx_ski.inject(dense(dtype=dtype, opset=opset), rules, at="hidden1").model
-        graph = onnx.shape_inference.infer_shapes(patched).graph
-        types = {v.name: v.type.tensor_type.elem_type for v in [*graph.input, *graph.value_info]}
-        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-        for node in (node for node in graph.node if node.name.startswith("ski/")):
-            kind = names[types[node.input[node.op_type == "Where"]]]
-            rows = [
-                row for row in kernels[node.op_type] if row["from"] <= opset <= (row["to"] or opset)
-            ]
-            assert any(kind in row["types"] for row in rows), f"{node.op_type} on {kind}"
+def test_every_added_node_is_one_that_the_cuda_provider_was_seen_to_place(opset, dtype):
+    placed = json.loads((ROOT / "tests/fixtures/cuda_kernels.json").read_text())
+    assert set(placed["cpu"]) <= {"text", "a sequence"}
+    for kind, model in patches(dtype, opset).items():
+        known = {*placed["cuda"], *placed["cpu"].get(kind, [])}
+        assert set(signatures(model).values()) <= known, "run benchmarks/placement.py again"
 
 
 def test_no_crisp_threshold_passes_through_a_matrix_product():

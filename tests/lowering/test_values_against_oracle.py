@@ -23,13 +23,14 @@ FUNCTIONS = {
     "log(exp({}) + 1) + 0.01": lambda x: math.log(math.exp(x) + 1) + 0.01,
     "{}": lambda x: x,
 }
-DECLARED = """:- classes([sure, possible]), side_input(A), side_input(B), side_input(T, text), side_input(K, int64).
+DECLARED = """:- classes([sure, possible]), side_input(A), side_input(B).
+:- side_input(T, text), side_input(K, int64).
 :- table(blocked, 'blocked.csv'), table(cap, 'caps.csv'), table(pair, 'pairs.csv'), expose(holds).
 """
 
 
 def goal(pick, depth):
-    """Give a goal's text, and a function of a row that is true, false, or None for want of a value."""
+    """Give a goal's text, and a function of a row: true, false, or None for want of a value."""
     name, text, symbol = (
         pick.choice("AB"),
         pick.choice(TEXTS[:-1]),
