@@ -11,7 +11,7 @@ from typing import BinaryIO
 from onnx_ski.errors import SkiError
 
 PathLike = str | os.PathLike[str]
-_ENCODINGS = ("utf_8", "utf_16", "cp1252")
+_ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252")
 
 
 def encoding_of(file: BinaryIO) -> str:

@@ -43,7 +43,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Revision:
-    """A clause that one of two patches has and the other lacks, and the changed rows put down to it."""
+    """A clause that only one of two patches has, and the changed rows put down to it."""
 
     change: str  # added or removed
     line: int
@@ -85,7 +85,7 @@ class Changes:
     def add(
         self, old: Answers, new: Answers, known: Array | slice, labels: Array | None
     ) -> tuple[Array, Array]:
-        """Mark the answers that changed, and give each one's gain, which is below zero if it broke."""
+        """Mark the answers that changed, and give each one's gain, negative if it broke."""
         task = self.task
         is_changed, gains = task.changed(old.decisions, new.decisions), np.zeros(len(new.decisions))
         if labels is not None and len(labels):
@@ -151,9 +151,8 @@ class Changes:
 def _beaten(scores: Array, own: Array) -> Array:
     """For each of these rows, the share of the others that it outscores."""
     others = np.sort(scores[~own])
-    return sum(np.searchsorted(others, scores[own], side) for side in ("left", "right")) / (
-        2 * len(others)
-    )  # type: ignore[call-overload, return-value]
+    below, up_to = (np.searchsorted(others, scores[own], side) for side in ("left", "right"))
+    return (below + up_to) / (2 * len(others))
 
 
 def cost(predictor: Predictor, feeds: Feeds) -> Cost:

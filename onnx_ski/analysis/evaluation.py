@@ -26,7 +26,7 @@ from onnx_ski.tasks.task import Answers
 
 @dataclass(frozen=True)
 class Evaluation:
-    """With several heads, the figures are for the first, or for `--head`, and `heads` has each one's."""
+    """With several heads, these are for the first or for `--head`, and `heads` has all."""
 
     model: str
     data: str
@@ -54,7 +54,7 @@ class Baseline(NamedTuple):
 
 
 class _Rules:
-    """One patch's rules, followed through the data. Only the `blamable` clauses account for changes."""
+    """One patch's rules, followed through the data. Only `blamable` ones explain changes."""
 
     def __init__(self, patch: Patch, device: Device, blamable: set[int] | None) -> None:
         self.observer, self.blamable = Observer(patch, device), blamable

@@ -14,7 +14,7 @@ _MOST_GROUPS = 1000
 
 @dataclass(frozen=True)
 class GroupFigures:
-    """Each rate has an entry for each of the classes that `Groups` lists, or None with no such row."""
+    """Each rate has an entry for each class that `Groups` lists: None with no such row."""
 
     name: str
     rows: int
@@ -28,7 +28,7 @@ class GroupFigures:
 
 @dataclass(frozen=True)
 class Groups:
-    """A gap is the largest, over classes, between any two groups: of the rate, and of either error rate."""
+    """A gap is the largest between any two groups, in any class's rate or error rates."""
 
     column: str
     # Of two classes, only the second.
@@ -70,7 +70,8 @@ class GroupTally:
                 sums["alarms"] += ((has == 0) * got).sum(axis=0)
         if len(self._sums) > _MOST_GROUPS:
             raise DataError(
-                f"'{self.column}' has more values than the limit of {_MOST_GROUPS:,} groups. Give --by a column of categories."
+                f"'{self.column}' has more values than the limit of {_MOST_GROUPS:,} groups. "
+                "Give --by a column of categories."
             )
 
     def _figures(self, name: str, sums: dict[str, Array]) -> GroupFigures:

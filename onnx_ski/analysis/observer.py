@@ -195,7 +195,7 @@ class Observer:
         """For each head, mark the answers that break a guarantee, and those where one gave way."""
         found = []
         for head, own, seen in zip(self.patch.host.heads, answers, observed):
-            is_unmet = seen.unmet.any(axis=0)
+            is_unmet = np.asarray(seen.unmet.any(axis=0))
             is_stuck = np.zeros(len(is_unmet), bool)
             if is_unmet.any() and self._possible:
                 count = len(is_unmet) if own.present is None else own.present.size

@@ -8,70 +8,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, takewhile
-from typing import Any
 
 import numpy as np
 
 from onnx_ski.analysis.findings import Finding, finding
 from onnx_ski.analysis.made_up_rows import Aim
+from onnx_ski.analysis.solver import Solver, Undecided
 from onnx_ski.analysis.trials import Trials
-from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.theory import GUARANTEED, REQUIREMENTS, Rule, Theory
 from onnx_ski.errors import counted, listing
 from onnx_ski.tasks.task import Task
 
-_QUERY_SECONDS = 5.0
 _ROUNDS, _TRIED_CELLS = 24, 2**25
 # More conflicts than this for one clause would only bury the others' findings.
 _MOST_CONFLICTS = 3
-
-
-class _Undecided(Exception):
-    """z3 ran out of time."""
-
-
-class _Solver:
-    """z3, which is slow to load and to feed, and so gets only the clauses that a question needs."""
-
-    def __init__(self, theory: Theory, seconds: float) -> None:
-        import z3
-
-        from onnx_ski.analysis.formulas import Formulas
-
-        self.z3, self.formulas, self.solver = z3, Formulas(theory), z3.Solver()
-        self.solver.set("timeout", int(1000 * min(seconds, _QUERY_SECONDS)))
-        self._flags: dict[Node, Any] = {}
-        self._unions: dict[Hashable, list[Any]] = {}
-
-    def flag(self, truth: Node) -> Any:
-        if truth not in self._flags:
-            self._flags[truth] = self.z3.FreshBool()
-            self.solver.add(self._flags[truth] == self.formulas.of(truth))
-        return self._flags[truth]
-
-    def any_of(self, key: Hashable, truths: Sequence[Node]) -> Any:
-        """A flag for whether any holds. Lists with one key extend each other, and share the work."""
-        unions = self._unions.setdefault(key, [self.z3.BoolVal(False)])
-        for truth in truths[len(unions) - 1 :]:
-            unions.append(self.z3.FreshBool())
-            self.solver.add(unions[-1] == self.z3.Or(unions[-2], self.flag(truth)))
-        return unions[len(truths)]
-
-    def model(self, *assumptions: Any, is_usual: bool = False) -> Any:
-        """Find a row on which the assumptions hold, a complete one if there is one."""
-        formulas = self.formulas
-        self.solver.add(formulas.domain)
-        formulas.domain.clear()
-        usual = [formulas.usual] * is_usual
-        if (verdict := self.solver.check(*assumptions, *usual)) == self.z3.unknown:
-            raise _Undecided
-        found = self.solver.model() if verdict == self.z3.sat else None
-        is_tidier = (
-            found
-            and is_usual
-            and self.solver.check(*assumptions, *usual, formulas.complete) == self.z3.sat
-        )
-        return self.solver.model() if is_tidier else found
 
 
 class Prover:
@@ -95,8 +45,8 @@ class Prover:
         self._earlier: dict[Hashable, list[Rule]] = defaultdict(list)
 
     @cached_property
-    def solver(self) -> _Solver:
-        return _Solver(self.theory, self.seconds)
+    def solver(self) -> Solver:
+        return Solver(self.theory, self.seconds)
 
     def _place(self, rule: Rule) -> tuple[int, object]:
         return self.theory.places.get(rule.label or "", (0, rule.label))
@@ -120,7 +70,7 @@ class Prover:
         )
 
     def _cleared(self) -> set[int]:
-        """Find the rules that hold on some row where no earlier one like them, or ahead of them, does."""
+        """Find the rules that hold on some row where no earlier rival does."""
         rules, rows = self.rules, self.trials.rows
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, rule in enumerate(rules):
@@ -159,7 +109,10 @@ class Prover:
         for done, indices in enumerate(by_clause.values()):
             rules = [self.rules[index] for index in indices]
             if time.monotonic() > self._deadline:
-                message = f"time ran out, and {counted(len(by_clause) - done, 'clause')} from here on went unproved."
+                message = (
+                    "time ran out, "
+                    f"and {counted(len(by_clause) - done, 'clause')} from here on went unproved."
+                )
                 yield finding(theory, rules[0], "undecided", message)
                 return
             try:
@@ -175,7 +128,7 @@ class Prover:
                     (conflict for rule in rules for conflict in self._conflicts(rule)),
                     _MOST_CONFLICTS,
                 )
-            except _Undecided:
+            except Undecided:
                 yield finding(
                     theory, rules[0], "undecided", "z3 could not decide this clause in time."
                 )
@@ -198,7 +151,8 @@ class Prover:
                 theory,
                 rule,
                 "impossible",
-                "this clause can hold only where a value is missing. If that is meant, say missing(…).",
+                "this clause can hold only where a value is missing. If that is meant, "
+                "say missing(…).",
             )
         if covering := self._covering(rule, self._alike(rule)):
             is_same = len(covering) == 1 and not solver.model(
@@ -213,12 +167,14 @@ class Prover:
                     f"this clause {relation} {self._lines(covering)}.",
                     self._example(rule),
                 )
-        elif self._is_behind(rule) and (covering := self._covering(rule, self._list(rule))):
-            if not any(map(self._has_never, covering)):
-                message = f"this clause never decides, because {self._lines(covering)} holds first wherever it does."
-                return finding(
-                    theory, rule, "shadowed", f"{message} Move it up.", self._example(rule)
+        elif self._is_behind(rule):
+            covering = self._covering(rule, self._list(rule))
+            if covering and not any(map(self._has_never, covering)):
+                message = (
+                    f"this clause never decides, because {self._lines(covering)} holds first "
+                    "wherever it does. Move it up."
                 )
+                return finding(theory, rule, "shadowed", message, self._example(rule))
         return None
 
     def _has_never(self, rule: Rule) -> bool:
@@ -263,7 +219,7 @@ class Prover:
         )
 
     def _rivals(self, rule: Rule) -> list[tuple[Hashable, str]]:
-        """List the headings of the earlier guarantees that this may clash with, and who then wins."""
+        """List the headings of earlier guarantees that this may clash with, and who wins."""
         place = self._place(rule)
         if rule.kind in ("learned", "weighted", *REQUIREMENTS) or self.theory.is_relation(rule):
             return []
@@ -344,7 +300,7 @@ class Prover:
             return
         for other in rivals:
             if time.monotonic() > self._deadline:
-                raise _Undecided
+                raise Undecided
             more = []
             if rule.value is not None and other.value is not None:
                 if None not in (rule.label, other.label) and self._place(rule) != self._place(

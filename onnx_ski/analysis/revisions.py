@@ -8,7 +8,7 @@ _UNORDERED = ("and", "or", "equal", "differ", "highest")
 
 
 def _meanings(theory: Theory) -> dict[int, int]:
-    """Give each clause, by where it starts, a hash of all that it reads, helpers and tables included."""
+    """Give each clause, by its start, a hash of all that it reads, even through helpers."""
     circuit, hashes = theory.circuit, list[int]()
     tables = {
         name: hash(tuple(t.tolist()) if t.dtype == object else t.tobytes())

@@ -56,7 +56,7 @@ def faults(
     forced: Array,
     first_columns: Mapping[str, bool],
 ) -> Iterator[str]:
-    """`barred` and `forced` have a row for each answer. `first_columns` marks P(first of two classes)."""
+    """`barred` and `forced` have a row an answer. `first_columns` marks P(first of two)."""
     count, shown = classes.count, 0
     floats = [o for o in outputs if o.is_reached and o.old.dtype.kind == "f"]
     # A top-k that lists every class is in the order of the scores, and not of the classes.
@@ -72,7 +72,10 @@ def faults(
         verdict = _judged_label(output, best, singles, classes, is_exclusive, barred, forced)
         shown += verdict is not None
         if verdict is False:
-            yield f"gives an answer in '{output.name}' that a guarantee rules out, or that its scores do not give"
+            yield (
+                f"gives an answer in '{output.name}' that a guarantee rules out, "
+                "or that its scores do not give"
+            )
     for output in full or ([] if shown else [o for o in singles if _probabilities(o)] or singles):
         shown += 1
         if (shares := _probabilities(output)) is None:
@@ -113,7 +116,7 @@ def _is_top(column: Array, scores: Array) -> bool:
 def _are_ordered(
     output: Output, best: Output | None, is_exclusive: bool, barred: Array, forced: Array
 ) -> bool:
-    """Whether ruled-out classes lie at one end of some scores. Distances have their best at the low end."""
+    """Whether ruled-out classes lie at one end of some scores: the top, for distances."""
     if output.old.shape[1] == 1:
         moved = (output.new - output.old)[:, 0]
         return any(

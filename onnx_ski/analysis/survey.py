@@ -132,7 +132,8 @@ class Survey:
             )
             message = (
                 f"clauses for different classes hold together on {self.overlaps:,} of the {rows}. "
-                "If the first that holds should decide, declare ':- ordered.', or else ':- unordered.'"
+                "If the first that holds should decide, declare ':- ordered.', "
+                "or else ':- unordered.'"
             )
             found.append(finding(theory, first, "overlap", message))
         return found

@@ -58,9 +58,11 @@ class Trials:
 
     def feeds(self, aims: Sequence[Aim]) -> Feeds:
         feeds = {
-            n: np.full((len(aims), *g.shape), "" if g.dtype == TEXT else 1, g.dtype)
+            n: np.full(
+                (len(aims), *[size or 1 for size in g.shape]), "" if g.dtype == TEXT else 1, g.dtype
+            )
             for n, g in self._inputs.items()
-        }  # type: ignore[arg-type]
+        }
         self.maker.scatter(feeds)
         place(feeds, aims)
         return feeds

@@ -117,7 +117,7 @@ class _Trial:
         return feeds
 
     def _accepted(self, feeds: Feeds) -> tuple[Feeds, dict[str, Array]]:
-        """Leave out the rows that the host rejects, as it does a number past the end of an embedding."""
+        """Leave out rows that the host rejects, such as a number past an embedding's end."""
         try:
             return feeds, self.host.run(feeds)
         except ModelError as error:
@@ -137,7 +137,7 @@ class _Trial:
     def _room(self) -> int:
         """How many rows may be run at once."""
         sizes = [
-            np.prod([length or self.size for length in given.shape])
+            int(np.prod([length or self.size for length in given.shape]))
             for given in self.theory.schema.fed
         ]
         widest = max(
@@ -167,7 +167,8 @@ class _Trial:
                 fault = error
         else:
             raise ModelError(
-                f"the patch cannot be verified, because the host rejects every made-up row. To write it unverified, give --no-verify. The cause: {fault}"
+                "the patch cannot be verified, because the host rejects every made-up row. "
+                f"To write it unverified, give --no-verify. The cause: {fault}"
             )
         self._compare(*first)
         guarantees = [
@@ -177,14 +178,20 @@ class _Trial:
         ]
         self._aim_at(guarantees)
         if self.theory.of_kind(*GUARANTEED):
-            yield f"guarantees kept on the {self.guarded:,} of {counted(self.rows, 'probe row')} where one holds"
+            yield (
+                f"guarantees kept on the {self.guarded:,} of {counted(self.rows, 'probe row')} "
+                "where one holds"
+            )
         if lines := sorted(
             {rule.clause.line for rule in guarantees if rule.clause.start not in self.held}
         ):
             yield f"no probe row made line {listing(lines)} hold"
         if self.same:
             match = f"within {self.gap:.1g} of" if self.gap else "equal to"
-            yield f"{match} the original on the {counted(self.same, 'probe row')} where no rule acts yet"
+            yield (
+                f"{match} the original on the {counted(self.same, 'probe row')} where no rule "
+                "acts yet"
+            )
         elif not self.guarded:
             yield f"finite on {counted(self.rows, 'probe row')}"
 
@@ -242,7 +249,7 @@ class _Trial:
                 ] = True
                 self.held.update(
                     rule.clause.start
-                    for rule, holds in zip(seen.rules, seen.firings.holds.any(axis=1))
+                    for rule, holds in zip(seen.rules, np.asarray(seen.firings.holds.any(axis=1)))
                     if holds
                 )
                 self._check_served(head, answers, seen, old, new)
@@ -323,7 +330,7 @@ class _Trial:
                 rows if answers.present is None else [own[answers.present.ravel()] for own in rows]
             )
             outputs.append(
-                served.Output(name, *rows, name in self.reached, self._is_squashed(name))
+                served.Output(name, rows[0], rows[1], name in self.reached, self._is_squashed(name))
             )
         first_columns = {
             output.name: any(np.array_equal(old[pair][:, :1], output.old) for pair in self._pairs)

@@ -167,7 +167,8 @@ def _alone(file: RuleFile, choices: Choices, data: Any, reading: Reading) -> Pat
     known = Classes(len(names), names).by_name(labels)
     if labels and not known:
         raise DataError(
-            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). {NAME_THE_CLASSES}"
+            f"the labels ({listing(labels)}) are none of the rules' classes ({listing(names)}). "
+            f"{NAME_THE_CLASSES}"
         )
     others = [label for label in labels if label not in known]
     return (

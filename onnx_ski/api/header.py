@@ -1,4 +1,4 @@
-"""Names a model's columns by a data file's header, where nothing else does, and tests that guess."""
+"""Names a model's columns by a data file's header, and tests that guess."""
 
 import logging
 from itertools import combinations
@@ -61,7 +61,7 @@ def named_by_header(
 
 
 def refuse_untrained_reading(patch: Patch) -> None:
-    """Training shows whether a learned rule reads the right column. Nothing shows it of the others."""
+    """Training shows whether a learned rule reads the right column, but not the others."""
     theory = patch.theory
     own = {column for feature in theory.schema.own_features for column in feature.sources}
     for rule in theory.rules:
@@ -73,12 +73,13 @@ def refuse_untrained_reading(patch: Patch) -> None:
             )
     if not own.isdisjoint(theory.circuit.leaves("column", *theory.exposed.values())):
         raise DataError(
-            f"only the data's header says which columns an exposed helper reads. {NAME_THE_FEATURES}"
+            "only the data's header says which columns an exposed helper reads. "
+            f"{NAME_THE_FEATURES}"
         )
 
 
 def refuse_scrambled(host: Host, rows: Batch) -> None:
-    """A header in the wrong order shows as a host that knows nothing, or does better with two columns swapped."""
+    """Under a wrong order, the host knows nothing, or does better with two columns swapped."""
     sample, task = (
         rows.part(np.random.default_rng(0).permutation(len(rows.rows))[:_TESTED_ROWS]),
         host.heads[0].task,
@@ -106,7 +107,8 @@ def refuse_scrambled(host: Host, rows: Batch) -> None:
     for a, b in sorted(pairs, key=lambda pair: -gains(pair, few).sum())[:_BEST]:
         if deviations(gains((a, b), len(labels))) > clearly(len(pairs)):
             raise DataError(
-                f"the model does clearly better with {a.name} and {b.name} swapped, so the header's "
+                f"the model does clearly better with {a.name} and {b.name} swapped, "
+                "so the header's "
                 f"order is probably not the model's. {NAME_THE_FEATURES}"
             )
     if is_at_chance(task, given, labels):

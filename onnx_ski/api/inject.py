@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from onnx_ski import options
 from onnx_ski.analysis.findings import unused_helpers
@@ -26,7 +26,7 @@ from onnx_ski.host.head import Head
 from onnx_ski.host.host import Host
 from onnx_ski.language.binding import NAME_THE_FEATURES
 from onnx_ski.language.program import Program
-from onnx_ski.options import Weighing
+from onnx_ski.options import Tuning, Weighing
 from onnx_ski.patch.build import build
 from onnx_ski.patch.compiling import host_of, patch_of, read_heads, refuse_guessed_binding
 from onnx_ski.patch.opening import Opened
@@ -199,7 +199,7 @@ def _trained(
     warn_of_rules(patch, file.program, rows)
     if not patch.theory.offered:
         return patch, None
-    outcomes = finetune_patch(patch, rows, "rules", {**weighing})
+    outcomes = finetune_patch(patch, rows, "rules", cast("Tuning", weighing))
     return outcomes[-1].patch, summarise("rules", outcomes, rows)
 
 

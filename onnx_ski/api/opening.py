@@ -145,7 +145,8 @@ def _head_named(host: Host, name: str | None) -> int:
     outputs = [(output, index) for index, head in enumerate(host.heads) for output in head.outputs]
     if (found := Names(output for output, _ in outputs).find(name or outputs[0][0])) is None:
         raise ModelError(
-            f"the rules are for no head with the output '{name}'. {suggestion(name or '', dict(outputs))}"
+            f"the rules are for no head with the output '{name}'. "
+            f"{suggestion(name or '', dict(outputs))}"
         )
     return outputs[found][1]
 

@@ -96,7 +96,7 @@ class Theory:
         ]
 
     def column(self, rule: Rule) -> int | None:
-        return self.places[rule.label].column if rule.label in self.places else None
+        return self.places[rule.label or ""].column if rule.label in self.places else None
 
     def is_relation(self, rule: Rule) -> bool:
         """Whether a guarantee ties answers to each other, and not to the inputs alone."""
@@ -114,8 +114,8 @@ class Theory:
 
     def roots(self) -> list[Node]:
         nodes = [n for r in self.rules for n in (r.value, r.holds, r.decides, r.outright) if n]
-        named = [*self.offered, *self.numbers]
-        return [*nodes, *[entry.node for entry in named], *self.exposed.values()]
+        named = [truth.node for truth in self.offered] + [entry.node for entry in self.numbers]
+        return [*nodes, *named, *self.exposed.values()]
 
     def renumbered(self, circuit: Circuit, new: Callable[[Node], Node]) -> "Theory":
         """Give the same rules in a circuit whose nodes have other numbers."""

@@ -16,7 +16,7 @@ from onnx_ski.files import PathLike
 
 
 class Raise(NamedTuple):
-    """What raising a model's opset changed: the old one, what it added, and the nodes as they were."""
+    """What raising a model's opset changed: the old one, additions, and the old nodes."""
 
     opset: int
     prefix: str

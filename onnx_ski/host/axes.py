@@ -19,7 +19,8 @@ def find_axes(
         if not (0 <= axis < len(sizes) and sizes[axis]):
             shape = ", ".join(str(size or "?") for size in sizes)
             raise Unreadable(
-                f"--class-axis {asked.class_axis} cannot hold the classes of '{name}', which is [N, {shape}]."
+                f"--class-axis {asked.class_axis} cannot hold the classes of '{name}', "
+                f"which is [N, {shape}]."
             )
     elif len(long) == len(fixed) < 2 or not fixed:
         return Axes(False, len(long) - len(fixed)), (sizes[fixed[0]] or 1) if fixed else 1

@@ -32,7 +32,7 @@ class Axes(NamedTuple):
 
 
 class Form(NamedTuple):
-    """How a tensor shows a head: its link of `gain` × itself + `shift` gives what a reader wants."""
+    """How a tensor shows a head: a reader wants its link of `gain` × itself + `shift`."""
 
     tensor: str
     link: Link
@@ -48,7 +48,7 @@ class Form(NamedTuple):
         return self.gain != 1 or any(self.shift)
 
     def holding(self, logits: Array) -> Array:
-        """Give the rows that this tensor has for these logits. A lone logit may fill two columns."""
+        """Give this tensor's rows for these logits. A lone logit may fill two columns."""
         logits = np.hstack([-logits, logits]) if logits.shape[1] < self.columns else logits
         if self.link == "logits":
             return (logits - np.array(self.shift)) / self.gain

@@ -1,6 +1,6 @@
 """Chooses the heads that rules are for, among all that a model has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx_ski.circuit.schema import Names
 from onnx_ski.errors import ModelError, counted, listing, suggestion
@@ -19,7 +19,7 @@ def _tried(graph: Graph, stem: Stem, asked: Asked) -> Head | Unreadable:
 
 
 def all_heads(graph: Graph, asked: Asked) -> dict[Stem, Head | Unreadable]:
-    """Read each stem, or say why it cannot be read. Embeddings count only if there is nothing else."""
+    """Read each stem, or say why not. Embeddings count only if there is nothing else."""
     stems = find_stems(graph)
     return {stem: _tried(graph, stem, asked) for stem in [s for s in stems if s.is_final] or stems}
 
@@ -49,7 +49,7 @@ def choose_head(graph: Graph, asked: Asked) -> Head:
     heads = {stem: head for stem, head in read.items() if isinstance(head, Head)}
     gives_values = asked.task == "regression" or asked.expects_values
     count = len(asked.names or ()) or (2 if asked.task == "binary" else 0)
-    tests = [
+    tests: list[Callable[[Stem, Head], bool]] = [
         lambda stem, head: not (gives_values and is_classifier(graph, stem)),
         lambda stem, head: (
             count in (0, head.task.classes.count if head.is_settled else 2 * head.width)

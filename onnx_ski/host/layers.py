@@ -187,7 +187,7 @@ class Layers:
         return joins
 
     def _join_at_positions(self, index: int) -> Join | None:
-        """A layer takes truths if it has the head's positions, and nothing after it reshapes them."""
+        """A layer takes truths if it has the head's positions, and nothing reshapes them."""
         graph, node = self.graph, self.graph.nodes[index]
         layout, scores = graph.layout(node.output[0]), graph.shape(self.end)
         if node.op_type not in ("MatMul", "Conv") or not (layout and layout.shape and scores):

@@ -9,7 +9,7 @@ from onnx import NodeProto
 from onnx_ski.graph.emitter import Emitter
 from onnx_ski.graph.index import Graph, attribute
 from onnx_ski.host.head import Decision, Head
-from onnx_ski.host.reading import linear_classifier
+from onnx_ski.host.wiring import linear_classifier
 
 
 def is_in_order(graph: Graph, head: Head) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from onnx import NodeProto
 
 from onnx_ski.circuit.classes import Classes
 from onnx_ski.circuit.operations import Array
@@ -16,10 +15,11 @@ from onnx_ski.host import probing, views
 from onnx_ski.host.asked import Asked, Unreadable
 from onnx_ski.host.axes import Sizes, find_axes
 from onnx_ski.host.head import Axes, Decision, Form, Head, Link
-from onnx_ski.host.operators import CLASSIFIERS, REGRESSORS, SQUASHING, is_layer
+from onnx_ski.host.operators import CLASSIFIERS, REGRESSORS
 from onnx_ski.host.probing import Probing, Reading
 from onnx_ski.host.stems import Stem
 from onnx_ski.host.tail import FREE_SIZES, Sample, Tail, served
+from onnx_ski.host.wiring import is_unbounded, linear_classifier, unfused
 from onnx_ski.tasks.regression import Regression
 
 _LINEAR = (*SAME_VALUES, "Add", "Sub", "Mul", "Div", "Resize", "BatchNormalization", "Scaler")
@@ -213,8 +213,8 @@ class _Reader:
 
     def _votes(self) -> Unreadable:
         return Unreadable(
-            f"the label '{self.stem.outputs[0]}' does not follow any scores that the model gives, so no "
-            "guarantee on it can be built. Export the model with probabilities."
+            f"the label '{self.stem.outputs[0]}' does not follow any scores that the model "
+            "gives, so no guarantee on it can be built. Export the model with probabilities."
         )
 
     @cached_property
@@ -225,7 +225,7 @@ class _Reader:
             after[1:]
         ) <= set(SAME_VALUES)
         return (
-            self._is_real
+            is_unbounded(self.graph, self.chain[0])
             and is_usual
             and self.asked.scores is None
             and len(self.served) == 1
@@ -233,28 +233,13 @@ class _Reader:
         )
 
     @cached_property
-    def _is_real(self) -> bool:
-        """Whether some layer reaches the first tensor with nothing on the way to bound it."""
-        graph, stack, seen = self.graph, self.chain[:1], set[str]()
-        while stack:
-            node = graph.producer(stack.pop())
-            if node is None or (is_layer(graph, node) and not attribute(node, "activation")):
-                return node is not None or self.chain[0] not in graph.maker
-            if node.op_type not in SQUASHING and not is_layer(graph, node):
-                fresh = {
-                    name
-                    for name in node.input[: 1 if node.op_type == "Div" else None]
-                    if name in graph.valued
-                } - seen
-                is_ratio = node.op_type == "Div" and node.input[1] in graph.valued
-                seen |= fresh
-                stack += [] if is_ratio else [name for name in fresh if name in graph.maker]
-        return False
-
-    @cached_property
     def _swept(self) -> dict[str, Array] | None:
-        """Run the tail over its whole range, if that is known. The last third of the rows is wild."""
-        if not self._is_real or self.picks or len(self.chain) > _MOST_TRIED:
+        """Run the tail over its whole range, if known. The last third of the rows is wild."""
+        if (
+            not is_unbounded(self.graph, self.chain[0])
+            or self.picks
+            or len(self.chain) > _MOST_TRIED
+        ):
             return None
         try:
             dtype, _, shape = self._layout(self.chain[0])
@@ -278,7 +263,7 @@ class _Reader:
 
     @cached_property
     def _natures(self) -> dict[str, str]:
-        """Tell of each shared tensor whether it lies in [0, 1], in some other range, or anywhere."""
+        """Tell whether each shared tensor lies in [0, 1], in another range, or anywhere."""
         natures, graph = {}, self.graph
         for name, values in (self._swept or self.sample.tensors).items():
             if values.dtype.kind != "f" or name not in graph.maker:
@@ -297,7 +282,7 @@ class _Reader:
         return natures
 
     def _candidates(self) -> Iterator[tuple[str, Link, float, bool]]:
-        """List each tensor that could be the scores, with its link and gain, and whether two columns share a logit."""
+        """List each possible score tensor, its link and gain, and if it has one logit."""
         graph, node = self.graph, self.source
         if (
             node is not None
@@ -315,7 +300,7 @@ class _Reader:
             if name in graph.maker and name in self._natures
         ]
         names = [self.asked.scores] if self.asked.scores in names else names
-        is_fused = any(_unfused(graph, name) for name in names)
+        is_fused = any(unfused(graph, name) for name in names)
         for name in names if not is_fused else ():
             is_shown = self._natures[name] == "bounded" and any(
                 self.graph.has_values_of(o, name) for o in self.served
@@ -329,7 +314,7 @@ class _Reader:
                 yield name, "logits", gain, False
         for name in names:
             is_shares = self._natures[name] == "unit" or self._is_normalised(name)
-            if is_shares and (not is_fused or _unfused(graph, name)):
+            if is_shares and (not is_fused or unfused(graph, name)):
                 yield name, "softmax", 1.0, False
 
     def _is_normalised(self, name: str) -> bool:
@@ -385,7 +370,7 @@ class _Reader:
             reading = Probing(
                 graph, self.stem, asked, tail, form, columns - is_paired, self._tolerance
             ).read()
-            return reading._replace(head=replace(reading.head, unfused=_unfused(graph, tensor)))
+            return reading._replace(head=replace(reading.head, unfused=unfused(graph, tensor)))
 
         if link != "softmax" or linear_classifier(graph.producer(tensor)):
             return read(link)
@@ -400,30 +385,3 @@ class _Reader:
             if is_one:
                 return reading
         return read("sigmoid")
-
-
-def linear_classifier(node: NodeProto | None) -> tuple[Link, bool] | None:
-    """Give the link of a LinearClassifier whose logits can be worked out, and if its rows are opposite."""
-    links: dict[str, Link] = {"NONE": "logits", "SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}
-    if node is None or node.op_type != "LinearClassifier":
-        return None
-    link, bias = (
-        links.get(attribute(node, "post_transform", "NONE")),
-        np.array(attribute(node, "intercepts") or []),
-    )
-    if link is None or len(bias) != len(
-        attribute(node, "classlabels_strings") or attribute(node, "classlabels_ints")
-    ):
-        return None
-    rows = np.column_stack([np.reshape(attribute(node, "coefficients"), (len(bias), -1)), bias])
-    is_paired = len(rows) == 2 and link != "softmax" and np.array_equal(rows[0], -rows[1])
-    return link if is_paired or link == "logits" else "softmax", is_paired
-
-
-def _unfused(graph: Graph, name: str) -> str | None:
-    """Find the logits of a quantised activation, which a runtime fuses into one integer kernel."""
-    for steps in (("DequantizeLinear",), ("QuantizeLinear",), ("Softmax", "Sigmoid")):
-        if (node := graph.producer(name)) is None or node.op_type not in steps:
-            return None
-        name = node.input[0]
-    return name

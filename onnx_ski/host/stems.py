@@ -9,7 +9,7 @@ from onnx_ski.host.operators import CLASSIFIERS, MIXING, MODELS, SELECTIONS, is_
 
 
 class Stem(NamedTuple):
-    """Outputs that share a last layer, and the tensors, first to last, that they all come through."""
+    """Outputs that share a last layer, and the tensors that they all come through, in order."""
 
     outputs: tuple[str, ...]
     chain: tuple[str, ...]

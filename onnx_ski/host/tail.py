@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import prod
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import helper
 
 from onnx_ski.circuit.operations import Array
@@ -79,7 +80,7 @@ class Tail:
         self.picks, self.size, self.wanted = picks, size, list(wanted)
         self._runner = None
         if made := [name for name in wanted if name not in (start, *[p.tensor for p in picks])]:
-            fed = [
+            fed: list[tuple[str, DTypeLike, tuple[int, ...]]] = [
                 (start, self.dtype, self.shape),
                 *[(p.tensor, np.array(p.values).dtype, ()) for p in picks],
             ]
@@ -102,11 +103,11 @@ class Tail:
                     self.dtype
                 )
             }
-        for pick in self.picks if winners is not None else ():
-            labels = np.array(pick.values)
-            feeds[pick.tensor] = labels.astype(object if labels.dtype.kind == "U" else np.int64)[
-                winners[repeated]
-            ]  # type: ignore[index]
+        if winners is not None:
+            for pick in self.picks:
+                labels = np.array(pick.values)
+                labels = labels.astype(object if labels.dtype.kind == "U" else np.int64)
+                feeds[pick.tensor] = labels[winners[repeated]]
         if self._runner is None:
             return feeds, len(repeated)
         if not self._runner.inputs <= feeds.keys():

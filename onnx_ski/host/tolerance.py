@@ -21,7 +21,7 @@ class Tolerance:
 
     @cached_property
     def _runner(self) -> Runner:
-        """Runs the host up to its first layers. Trees are left out, since they have a branch for NaN."""
+        """Runs the host up to its first layers. Trees have a branch for NaN, and are left out."""
         graph = self.graph
         layers = [
             i
@@ -36,7 +36,7 @@ class Tolerance:
         return Runner(cut(graph.model, ends or [served(graph, name) for name in graph.outputs]))
 
     def takes(self, column: Column, is_missing: bool) -> bool:
-        """Whether a missing value, or else a text that it has never seen, leaves all its numbers numbers."""
+        """Whether a missing value, or else an unseen text, leaves the host free of NaN."""
         if column.dtype != TEXT and "float" not in column.dtype:
             return False
         if (column, is_missing) not in self._known:

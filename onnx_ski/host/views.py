@@ -99,7 +99,7 @@ def switch_of(logits: Array, values: Array) -> tuple[Any, Any] | None:
 
 
 def names_by_winner(winners: Array, values: Array, count: int) -> tuple[Any, ...] | None:
-    """If each class that wins has a value of its own, list those. With few tried, only indices do."""
+    """List the winning classes' values, if they differ. With few tried, only indices do."""
     values = values.ravel()
     names = dict(zip(winners.tolist(), values.tolist()))
     if len(set(names.values())) < len(names) or any(

@@ -83,9 +83,9 @@ def _form(printed: Term) -> tuple[int, str]:
 def _signed(part: Term) -> str:
     if isinstance(part, Number) and part.value < 0:
         return f" - {print_term(number(-part.value))}"
-    if isinstance(part, Compound) and (part.name, len(part.args)) == ("-", 1):
-        if not isinstance(part.args[0], Number):
-            return f" - {print_term(part.args[0], _PRODUCT)}"
+    match part:
+        case Compound(name="-", args=(negated,)) if not isinstance(negated, Number):
+            return f" - {print_term(negated, _PRODUCT)}"
     return f" + {print_term(part, _PRODUCT)}"
 
 

@@ -35,7 +35,8 @@ def with_trained_numbers(
             notes.append(f"{where} the goal {written} weighs {value:.3g}.")
         elif any(clause.start <= own.start < clause.end for clause in fixed):
             notes.append(
-                f"{where} learned rules took {value:.6g} for {written}, which the other rules read as written."
+                f"{where} learned rules took {value:.6g} for {written}, "
+                "which the other rules read as written."
             )
         elif own.role == "number":
             edits.append(

@@ -100,7 +100,8 @@ class Tables:
         subject, keys = self.values.number(value, at), facts.numbers(column)[rows]
         dtype = lookups.key_type(subject)
         if "float" in dtype and keys.dtype.kind == "i":
-            if (vague := np.abs(keys) >= 2 ** (np.finfo(dtype).nmant + 1)).any():
+            vague = np.abs(keys) >= 2 ** (np.finfo(dtype).nmant + 1)
+            if vague.any():
                 raise facts.error(
                     rows[vague.argmax()],
                     column,

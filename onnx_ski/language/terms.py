@@ -30,7 +30,7 @@ from onnx_ski.language.syntax import (
 from onnx_ski.language.values import Category, Value, Values
 
 # Each arithmetic form, by its name and number of arguments. None is any number.
-_OPERATORS = {
+_OPERATORS: dict[tuple[str, int | None], str] = {
     ("+", None): "sum",
     ("-", 1): "neg",
     ("*", 2): "mul",

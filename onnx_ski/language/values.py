@@ -132,7 +132,10 @@ class Values:
             hint = "To accept rounding, add .0 to it."
             if column:
                 hint += " To compare exactly, read it from side_input(Name, int64)."
-            message = f"{dtype} cannot tell {number} from its neighbours, so it is too large to compare exactly"
+            message = (
+                f"{dtype} cannot tell {number} from its neighbours, "
+                "so it is too large to compare exactly"
+            )
             raise self.source.error(at.start, message, hint)
 
     def unify(self, left: Value, right: Value, at: Term) -> Node:

@@ -22,7 +22,7 @@ OUTPUT = "truth"
 def compile_theory(
     theory: Theory, width: int, gives_values: bool, logic: str, omega: float | None
 ) -> ModelProto:
-    """A regression's value is NaN where no clause holds. Rules that need a model's head are left out."""
+    """A regression's value is NaN where no clause holds. Rules that need a head are skipped."""
     builder, inputs, emit = Builder(theory.circuit), theory.schema.fed, Emitter()
     types = theory.circuit.types
     free = [

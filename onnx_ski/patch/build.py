@@ -120,7 +120,7 @@ def _added_outputs(scoring: Scoring) -> list[Input]:
 
 
 def _close(scoring: Scoring, index: int, logits: str) -> None:
-    """Feed the head's outputs. Where the scores are not just logits, only changed answers are made again."""
+    """Feed the head's outputs. Unless scores are logits, only changed answers are remade."""
     emit, graph, head = scoring.emit, scoring.patch.host.graph, scoring.heads[index]
     scores, before = scoring.scores[index], scoring.before[index]
     if not head.is_plain:
@@ -146,7 +146,8 @@ def _refuse_unreached(host: Host) -> None:
         if strays := stray_outputs(graph, head.outputs, head.scores.tensor):
             raise ModelError(
                 f"{listing(map(repr, strays))} comes from the same layers as '{head.name}' but not "
-                "from its scores, so rules would not reach it. Export the model without it, or make "
+                "from its scores, so rules would not reach it. Export the model without it, "
+                "or make "
                 "it from those scores."
             )
         later = graph.downstream([head.linear or head.scores.tensor])

@@ -59,7 +59,8 @@ def read_heads(graph: Graph, program: Program, asked: Asked) -> tuple[Head, ...]
             declared.outputs or declared.heads
         ):
             raise ModelError(
-                f"'{head.name}' is a {head.task.name} head, which the rules' declarations do not fit."
+                f"'{head.name}' is a {head.task.name} head, "
+                "which the rules' declarations do not fit."
             )
     return heads
 
@@ -84,9 +85,13 @@ def patch_of(host: Host, program: Program, choices: Choices, context: Context) -
     )
     theory = compile_program(program, host.schema, context)
     for rule in theory.rules:
-        head = host.heads[theory.places[rule.label].head] if rule.label in theory.places else None
+        place = theory.places.get(rule.label or "")
+        head = host.heads[place.head] if place else None
         if head and rule.kind in ("floor", "ceiling") and not head.is_exact:
-            message = f"'{head.name}' is not a sigmoid or a softmax of its scores, so its probability cannot be set"
+            message = (
+                f"'{head.name}' is not a sigmoid or a softmax of its scores, "
+                "so its probability cannot be set"
+            )
             raise theory.error(rule, message, "Use always(c) or never(c).")
     plan = Plan(host, theory, choices)
     return Patch(plan, untrained(plan))

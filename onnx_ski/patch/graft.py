@@ -100,7 +100,8 @@ class Graft:
             )
             emit.scope, emit.doc, rank = "graft/", "", 2 + self.head.has_positions
             # A truth that always holds carries each join's bias, so no host bias is touched.
-            rows = emit.pad(*lowered.at_rank(emit, rank), [0] * rank, [1, 0, 0][:rank], 1.0)
+            (block,) = lowered.at_rank(emit, rank)
+            rows = emit.pad(block, [0] * rank, [1, 0, 0][:rank], 1.0)
             self._truths["float32"] = emit.op("Transpose", rows, perm=[*range(1, rank), 0])
         if join.dtype not in self._truths:
             self._truths[join.dtype] = emit.cast(self._truths["float32"], "float32", join.dtype)

@@ -33,7 +33,7 @@ class Probe:
 
     def __init__(self, patch: Patch, model: Model | None, count: int, device: Device) -> None:
         self.patch, self._count = patch, count
-        self._runner = model and Runner(model, device)
+        self._runner = Runner(model, device) if model else None
 
     def read(
         self, feeds: Feeds, present: Array | None = None, answers: Sequence[Answers] = ()

@@ -162,7 +162,8 @@ def read_circuit(model: Model, graph: Graph, source: Source) -> tuple[Plan, Save
                 attribute(node, "keys_strings") or attribute(node, "classes_strings"), object
             )
         raise ModelError(
-            f"another tool has taken the table '{name}' out of {model.name}. Use the model as onnx-ski wrote it."
+            f"another tool has taken the table '{name}' out of {model.name}. "
+            "Use the model as onnx-ski wrote it."
         )
 
     with reading(model), room_to_compile():

@@ -1,4 +1,4 @@
-"""The first half of a patch: each head's logits, with the learned and the weighted rules in them."""
+"""The first half of a patch: each head's logits, with learned and weighted rules in them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from onnx_ski.graph.emitter import Emitter
 from onnx_ski.graph.model import Model
 from onnx_ski.host import logits as host_logits
 from onnx_ski.host.head import Head
-from onnx_ski.host.reading import linear_classifier
+from onnx_ski.host.wiring import linear_classifier
 from onnx_ski.lowering.lower import lower_crisp
 from onnx_ski.lowering.readings import Sources
 from onnx_ski.patch.graft import Graft, with_say

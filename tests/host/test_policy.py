@@ -18,7 +18,8 @@ NUMBERS = ["Age", "Income", "Debt", "Late"]
 BLOCKED = 10**15 + np.arange(0, 3000, 37)
 CAPS = {"A1": 9000, "É2": 15000}
 POLICY = """
-:- classes([deny, approve]), side_input(Account, int64), side_input(Postcode, text), side_input(Verified).
+:- classes([deny, approve]), side_input(Account, int64).
+:- side_input(Postcode, text), side_input(Verified).
 :- table(blocked, 'blocked.csv'), table(cap, 'caps.csv'), expose(refer).
 ratio(R) :- R is Debt / (Income + 1).
 1.5 :: class(approve) :- Verified, Late = 0.

@@ -112,8 +112,8 @@ def test_a_bound_on_a_probability_holds_and_the_others_keep_their_proportions():
 
 def test_scores_are_read_after_weights_and_before_guarantees():
     rules = (
-        ABC
-        + ":- expose(unsure).\n1 :: class(b) :- F.\nnever(a) :- F.\nalways(c) :- probability(a) > 0.5.\nunsure :- confidence < 0.6."
+        ABC + ":- expose(unsure).\n1 :: class(b) :- F.\nnever(a) :- F.\n"
+        "always(c) :- probability(a) > 0.5.\nunsure :- confidence < 0.6."
     )
     scores = np.random.default_rng(0).normal(size=(200, 3))
     found, shares = (

@@ -12,8 +12,8 @@ ROWS = (np.random.default_rng(0).integers(-12, 13, (300, 4)) / 4).astype(np.floa
 A, B, C, D = ROWS.T
 FEATURES = ":- features([A, B, C, D]).\n"
 CLASSES = (
-    FEATURES
-    + "never(0) :- A > 0.5.\nalways(1) :- B < -1, C >= 0.\nalways(2) :- D = 1.\nclass(0) :- C > 1.\n1 :: class(2) :- A < 0."
+    FEATURES + "never(0) :- A > 0.5.\nalways(1) :- B < -1, C >= 0.\nalways(2) :- D = 1.\n"
+    "class(0) :- C > 1.\n1 :: class(2) :- A < 0."
 )
 
 

@@ -83,7 +83,7 @@ RULES = (
 def shuffled(theory, seed):
     """Put a theory's nodes, and the truths that it offers, in another valid order."""
     random, order = np.random.default_rng(seed), [0, 1]
-    sorter = TopologicalSorter({node: args for node, args in enumerate(theory.circuit.args)})
+    sorter = TopologicalSorter(dict(enumerate(theory.circuit.args)))
     sorter.prepare()
     while sorter.is_active():
         ready = sorter.get_ready()
