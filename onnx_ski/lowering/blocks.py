@@ -5,7 +5,7 @@ times faster than gathering single numbers along the last.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnx_ski.circuit.operations import Array, Node
 from onnx_ski.errors import listing
 from onnx_ski.graph.emitter import Emitter, indices
 from onnx_ski.lowering import kernels
+from onnx_ski.lowering.readings import Sources
 from onnx_ski.lowering.rows import Rows
 from onnx_ski.lowering.schedule import Operands, flattened, schedule
 
@@ -37,7 +38,7 @@ def emit_rows(
     emit: Emitter,
     rows: Rows,
     outputs: Sequence[Sequence[Node]],
-    widths: Mapping[str, int],
+    sources: Sources,
     numbers: str = "",
     is_exact: bool = False,
 ) -> list[str]:
@@ -46,7 +47,7 @@ def emit_rows(
 
     def emitted(into: Emitter, is_late: bool) -> list[str]:
         blocks = Blocks(into, rows, is_exact)
-        blocks.read_leaves(operands, widths, numbers)
+        blocks.read_leaves(operands, sources, numbers)
         for group in schedule(rows, operands, is_late):
             blocks.compute(group, operands)
         return [blocks.gather(output) for output in outputs]
@@ -68,7 +69,7 @@ class Blocks:
         self._gathered: dict[tuple[Node | None, ...], str] = {}
         self._stacked: dict[tuple[int, ...], str] = {}
 
-    def read_leaves(self, operands: Operands, widths: Mapping[str, int], numbers: str) -> None:
+    def read_leaves(self, operands: Operands, sources: Sources, numbers: str) -> None:
         rows, emit = self.rows, self.emit
         columns: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in operands:
@@ -78,8 +79,12 @@ class Blocks:
         for (tensor, along), nodes in columns.items():
             if along:
                 self._read_along(tensor, nodes, along)
+            elif tensor in sources.blocks:
+                wanted = {rows.data[node].position: node for node in nodes}
+                block = emit.cast(tensor, rows.data[nodes[0]].dtype, rows.dtypes[nodes[0]])
+                self._add(block, [wanted.get(row) for row in range(sources.widths[tensor])])
             else:
-                self._read(tensor, nodes, widths.get(tensor))
+                self._read(tensor, nodes, sources.widths.get(tensor))
         if trained := [node for node in operands if rows.ops[node] == "parameter"]:
             picked = emit.op("Gather", numbers, indices(*[rows.data[n] for n in trained]))
             self._add(picked if rows.rank == 2 else emit.reshape(picked, 0, 1, 1), trained)

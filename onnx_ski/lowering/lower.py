@@ -45,7 +45,7 @@ def lower_crisp(
             for own, (_, dtype) in zip(read, outputs)
         ]
         alike = [_alike(rows, own, dtype, sources) for own, dtype in zip(read, working)]
-        blocks = emit_rows(emit, rows, alike, sources.widths, is_exact=True)
+        blocks = emit_rows(emit, rows, alike, sources, is_exact=True)
     cast = [
         emit.cast(block, own, dtype) for block, own, (_, dtype) in zip(blocks, working, outputs)
     ]
@@ -69,7 +69,7 @@ def lower_fuzzy(
         reading = Fuzzy(circuit, rows, sources, scales, is_trained=bool(numbers))
         reading.translate(reading.needs(truths))
         read = _alike(rows, [reading.read[node] for node in truths], "float32", sources)
-        (block,) = emit_rows(emit, rows, [read], sources.widths, numbers)
+        (block,) = emit_rows(emit, rows, [read], sources, numbers)
         is_clipped = circuit.types[truths[0]].kind != "truth" or all(map(rows.is_unit, read))
     return Lowered([block if is_clipped else emit.clip(block, 0, 1, "float32")], rows.rank)
 

@@ -25,6 +25,8 @@ class Sources:
     positions: Column | None = None
     # Finds one of the model's own results, by its operation and its label.
     result: Callable[[str, str | None], Column] | None = None
+    # The tensors among `widths` that are blocks already, with the batch last.
+    blocks: frozenset[str] = frozenset()
 
 
 class Reading:
