@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from onnx_ski.circuit.builder import Builder
 from onnx_ski.circuit.circuit import FALSE, TRUE
@@ -38,10 +38,8 @@ class Chain(NamedTuple):
 
 def compile_chain(relations: Relations, group: Sequence[Relation], real: Node) -> Chain:
     """`real` holds at each position that is not padding."""
-    circuit, variables = (
-        relations.circuit,
-        sorted({v for r in group for v in r.variables}, key=lambda v: (v.head, v.column or 0)),
-    )
+    circuit = relations.circuit
+    variables = sorted({v for relation in group for v in relation.variables}, key=Variable.order)
     spans = [max([0, *[o for _, o in r.reads]]) - min([0, *[o for _, o in r.reads]]) for r in group]
     length, count = 1 + max(spans), math.prod(variable.size for variable in variables)
     if count**length > MOST_WINDOWS:
@@ -148,22 +146,22 @@ Types = Sequence[tuple[int, int]]
 
 def _scan(
     emit: Emitter,
-    nodes: list,  # type: ignore[type-arg]
+    nodes: Sequence[NodeProto],
     inputs: Sequence[str],
     outputs: Sequence[str],
     types: tuple[Types, Types],
     operands: Sequence[str],
     is_reversed: bool,
 ) -> tuple[str, str]:
-    """Carry one tensor along the first axis of another. `types` gives each an element type and a rank."""
-    ends = [
+    """Carry one tensor along the first axis of another. `types` has element types and ranks."""
+    taken, given = [
         [
             helper.make_tensor_value_info(name, dtype, [None] * rank)
             for name, (dtype, rank) in zip(names, own)
         ]
         for names, own in zip((inputs, outputs), types)
     ]
-    body = helper.make_graph(nodes, emit.fresh("body"), *ends)
+    body = helper.make_graph(nodes, emit.fresh("body"), taken, given)
     directions = [int(is_reversed)]
     carried = emit.op(
         "Scan",

@@ -63,74 +63,82 @@ def hierarchy_of(implications: Iterable[tuple[Variable, Variable]]) -> Hierarchy
 
 
 def switched_on(
-    emit: Emitter, hierarchy: Hierarchy, margins: str, rows: Mapping[Variable, int]
+    emit: Emitter, hierarchy: Hierarchy, margins: str, labels: Sequence[Variable]
 ) -> str:
-    """Give which labels are on, in the order of `rows`. `margins` has a last row of zeros."""
-    levels, children, zero = hierarchy.levels(), hierarchy.children(), len(rows)
-    # Each level ends in a row that gains nothing, which pads the lists of children.
-    places = {
-        label: (depth, place)
-        for depth, level in enumerate(levels)
-        for place, label in enumerate(level)
-    }
+    """Give which labels are on. `labels` says what each row of `margins`, and of that, is."""
+    levels, children = hierarchy.levels(), hierarchy.children()
+    own = _Rows(emit)
+    own.add(margins, labels)
+    # A row that gains nothing pads the lists of children, and stands in for those of a leaf.
+    zeros = emit.spread(np.zeros((), np.float32), emit.slice(margins, 0, 1, 0))
+    offered, gains = _Rows(emit, zeros), []
+    for level in reversed(levels):
+        gain = own.gather([[label] for label in level])
+        if busy := [label for label in level if children[label]]:
+            sums = _Rows(emit, zeros)
+            for alike in _by_length(busy, children):
+                sums.add(offered.gather([children[label] for label in alike], "ReduceSum"), alike)
+            gain = emit.op("Add", gain, sums.gather([[v] * bool(children[v]) for v in level]))
+        gains.append(gain)
+        if level is not levels[0]:
+            offer = emit.op("Relu", gain)
+            counts = np.array([[len(hierarchy.parents[label])] for label in level], np.float32)
+            offered.add(emit.op("Div", offer, counts) if counts.max() > 1 else offer, level)
+    settled = _Rows(emit)
+    for level, gain in zip(levels, reversed(gains)):
+        if level is not levels[0]:
+            above = settled.gather([hierarchy.parents[label] for label in level], "ReduceMin")
+            gain = emit.op("Min", gain, above)
+        settled.add(gain, level)
+    block, rows = settled.pool(labels)
+    is_on = emit.op("Greater", block, np.zeros((), np.float32))
+    return emit.op("Gather", is_on, indices(*[rows[label] for label in labels]))
 
-    def gathered(
-        blocks: Mapping[int, str], lists: Sequence[Sequence[Variable]], pads_with_zero: bool
-    ) -> str:
-        depths = sorted({places[label][0] for own in lists for label in own})
-        starts = dict(
-            zip(depths, np.cumsum([0, *[len(levels[depth]) + 1 for depth in depths]]).tolist())
-        )
-        pool = (
-            emit.op("Concat", *[blocks[d] for d in depths], axis=0)
-            if depths[1:]
-            else blocks[depths[0]]
-        )
-        found = [[starts[places[label][0]] + places[label][1] for label in own] for own in lists]
-        width, blank = max(map(len, found)), len(levels[depths[0]])
-        padded = np.array(
-            [
-                own + ([blank] if pads_with_zero or not own else own[:1]) * (width - len(own))
-                for own in found
-            ]
-        )
-        if width == 1:
-            return emit.op("Gather", pool, padded[:, 0])
-        return emit.reduce(
-            "ReduceSum" if pads_with_zero else "ReduceMin", emit.op("Gather", pool, padded), [1]
-        )
 
-    gains, offered = dict[int, str](), dict[int, str]()
-    for depth, level in reversed(list(enumerate(levels))):
-        gains[depth] = emit.op("Gather", margins, indices(*[rows[label] for label in level], zero))
-        lists = [*[children[label] for label in level], []]
-        if busy := [own for own in lists if own]:
-            if (len(lists) - len(busy)) * max(map(len, busy)) > _SPARE_ROWS:
-                spread = np.where(
-                    [bool(own) for own in lists],
-                    np.cumsum([bool(own) for own in lists]) - 1,
-                    len(busy),
-                )
-                below = emit.op("Gather", gathered(offered, [*busy, []], True), spread)
-            else:
-                below = gathered(offered, lists, True)
-            gains[depth] = emit.op("Add", gains[depth], below)
-        if depth:
-            offered[depth] = emit.op("Relu", gains[depth])
-            shares = np.array(
-                [*[1 / len(hierarchy.parents[label]) for label in level], 1], np.float32
-            )
-            if shares.min() < 1:
-                offered[depth] = emit.op("Mul", offered[depth], shares[:, None])
-    for depth, level in enumerate(levels[1:], 1):
-        above = gathered(gains, [*[hierarchy.parents[label] for label in level], []], False)
-        gains[depth] = emit.op("Min", gains[depth], above)
-    is_on = emit.op(
-        "Greater",
-        emit.op("Concat", *[gains[d] for d in range(len(levels))], axis=0),
-        np.zeros((), np.float32),
-    )
-    starts = np.cumsum([0, *[len(level) + 1 for level in levels]])
-    return emit.op(
-        "Gather", is_on, indices(*[starts[places[label][0]] + places[label][1] for label in rows])
-    )
+def _by_length(
+    labels: Sequence[Variable], lists: Mapping[Variable, list[Variable]]
+) -> list[list[Variable]]:
+    """Part labels where padding their lists to one length would waste too much."""
+    ordered = sorted(labels, key=lambda label: -len(lists[label]))
+    parts = [ordered[:1]]
+    for done, label in enumerate(ordered[1:], 1):
+        waste = (len(lists[parts[-1][0]]) - len(lists[label])) * (len(ordered) - done)
+        is_much_shorter = 2 * len(lists[label]) <= len(lists[parts[-1][0]])
+        if waste > _SPARE_ROWS and is_much_shorter:
+            parts.append([])
+        parts[-1].append(label)
+    return parts
+
+
+class _Rows:
+    """A row for each label, in several blocks. Lists are padded with `zeros`, or by repeats."""
+
+    def __init__(self, emit: Emitter, zeros: str = "") -> None:
+        self.emit, self.zeros = emit, zeros
+        self._labels: dict[str, Sequence[Variable]] = {}
+        self._blocks: dict[Variable, str] = {}
+        self._pools: dict[tuple[str, ...], str] = {}
+
+    def add(self, block: str, labels: Sequence[Variable]) -> None:
+        self._labels[block] = labels
+        self._blocks.update(dict.fromkeys(labels, block))
+
+    def pool(self, labels: Iterable[Variable]) -> tuple[str, dict[Variable, int]]:
+        """Give one block that has these labels and ends in any zeros, and each label's row."""
+        needed = {self._blocks[label] for label in labels}
+        blocks = [block for block in self._labels if block in needed]
+        listed = [label for block in blocks for label in self._labels[block]]
+        parts = (*blocks, self.zeros) if self.zeros else tuple(blocks)
+        if parts not in self._pools:
+            self._pools[parts] = self.emit.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
+        return self._pools[parts], {label: row for row, label in enumerate(listed)}
+
+    def gather(self, lists: Sequence[Sequence[Variable]], reduction: str = "") -> str:
+        block, rows = self.pool(label for own in lists for label in own)
+        found = np.empty((len(lists), max(map(len, lists))), np.int64)
+        for padded, own in zip(found, lists):
+            padded[:] = len(rows) if self.zeros else rows[own[0]]
+            padded[: len(own)] = [rows[label] for label in own]
+        if found.shape[1] == 1:
+            return self.emit.op("Gather", block, found[:, 0])
+        return self.emit.reduce(reduction, self.emit.op("Gather", block, found), [1])

@@ -1,11 +1,17 @@
 """Reads the guarantees between a regression's values as linear equalities and inequalities."""
 
+import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from onnx_ski.circuit.builder import Builder
+from onnx_ski.circuit.circuit import TRUE
 from onnx_ski.circuit.operations import Node, Stage
+from onnx_ski.circuit.schema import FLOATS
 from onnx_ski.circuit.theory import Place, Rule, Theory
+from onnx_ski.tasks.bounds import ranges
+from onnx_ski.tasks.task import Guarding
 
 
 class Linear(NamedTuple):
@@ -27,6 +33,36 @@ class Linear(NamedTuple):
 def exactly(number: float) -> Fraction:
     """The fraction that a constant was written as."""
     return Fraction(repr(number))
+
+
+def is_plain(circuit: Builder, linear: Linear) -> bool:
+    """Whether a guarantee bounds one value, or sets one beside another."""
+    factors = [circuit.value(factor) for factor in linear.factors.values()]
+    is_ordering = factors in ([1, -1], [-1, 1]) and circuit.value(linear.bound) == 0
+    return is_ordering or factors in ([1], [-1])
+
+
+def with_bounds(guardings: Sequence[Guarding], widths: list[int]) -> list[Linear]:
+    """List the linear guarantees, and then the bounds on the values that those read."""
+    circuit, theory = guardings[0].builder, guardings[0].theory
+    found = linear_rules(circuit, theory, widths)
+    read = {place for linear in found for place in linear.factors}
+    for head, (guarding, width) in enumerate(zip(guardings, widths)):
+        narrowest = min(guarding.narrowest, circuit.precision, key=FLOATS.index)
+        for column, own in enumerate(ranges(circuit, theory, head, width, narrowest)):
+            for sign, end in ((-1, own.floor), (1, own.ceiling)):
+                if (head, column) in read and abs(circuit.value(end) or 0) != math.inf:
+                    found.append(_bound(circuit, theory, Place(head, column), sign, end))
+    return found
+
+
+def _bound(circuit: Builder, theory: Theory, place: Place, sign: int, end: Node) -> Linear:
+    rules = theory.about(place.head, "floor" if sign < 0 else "ceiling", "always")
+    rule = next(rule for rule in rules if theory.column(rule) in (None, place.column))
+    bound, holds = circuit.times(end, sign), TRUE
+    if circuit.value(bound) is None:
+        holds = circuit.compare("less", bound, circuit.constant(math.inf))
+    return Linear(rule, {place: circuit.constant(sign)}, bound, holds, False, False)
 
 
 def linear_rules(circuit: Builder, theory: Theory, widths: list[int]) -> list[Linear]:

@@ -89,8 +89,8 @@ def cheapest(
         if onward and len(layer) > len(following):
             # A group that ends here goes on to a last row of zeros.
             onward = emit.pad(onward, [0, 0], [1, 0])
-        edges = np.arange(picks.size).reshape(picks.shape)
-        onward, mark = relax(emit, emit.op("Gather", joint, picks), onward, targets, edges)
+        numbers = np.arange(picks.size).reshape(picks.shape)
+        onward, mark = relax(emit, emit.op("Gather", joint, picks), onward, targets, numbers)
         marks.append(mark)
     states, codes = None, []
     for layer, following, (_, targets, values), mark in zip(
@@ -110,7 +110,7 @@ def cheapest(
         for variable, stride in zip(stage.variables, strides_of(stage.variables))
         if isinstance(variable, Variable)
     ]
-    found.sort(key=lambda entry: (entry[0].head, entry[0].column or 0))
+    found.sort(key=lambda entry: entry[0].order())
     variables, places, strides, owners = map(list, zip(*found))
     picked = emit.op("Gather", emit.op("Concat", *codes, axis=0), indices(*places))
     is_possible = emit.op("Less", onward or "", np.array(math.inf, np.float32))

@@ -9,7 +9,8 @@ import numpy as np
 from onnx_ski.circuit.builder import Builder
 from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.theory import Place
-from onnx_ski.constraints.elimination import Arithmetic, Row
+from onnx_ski.constraints.arithmetic import Arithmetic
+from onnx_ski.constraints.elimination import Row
 from onnx_ski.graph.emitter import Emitter
 
 _MOST_SETS, _MOST_POOLS = 256, 20_000
@@ -114,7 +115,8 @@ def in_order(
                 (None, set()),
             )
             terms = [levels[pool] for pool in levels if pool in pools - covered]
-            least[place] = circuit.calculate("least", *terms, *[known] * (known is not None)), pools  # type: ignore[list-item]
+            terms += [] if known is None else [known]
+            least[place] = circuit.calculate("least", *terms), pools
             found[place].append(least[place][0])
     tops = {
         place: circuit.calculate("greatest", *dict.fromkeys(own)) for place, own in found.items()
@@ -154,9 +156,9 @@ def steps_toward(
     """
     rows, places, count = [row for system in systems for row in system], list[dict[Place, int]](), 0
     for system in systems:
-        own = sorted({place for row in system for place in row.factors})
-        places.append({place: count + offset for offset, place in enumerate(own)})
-        count += len(own)
+        read = sorted({place for row in system for place in row.factors})
+        places.append({place: count + offset for offset, place in enumerate(read)})
+        count += len(read)
     matrix = np.zeros((len(rows), count))
     for index, (row, own) in enumerate(
         (row, own) for system, own in zip(systems, places) for row in system

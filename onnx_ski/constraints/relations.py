@@ -22,6 +22,9 @@ class Variable(NamedTuple):
     column: int | None
     size: int
 
+    def order(self) -> tuple[int, int]:
+        return self.head, self.column or 0
+
 
 class Relation(NamedTuple):
     rule: Rule
@@ -154,4 +157,4 @@ class Relations:
             (FALSE, FALSE, TRUE, FALSE): (pair[0][0], pair[1][0]),
             (FALSE, TRUE, FALSE, FALSE): (pair[1][0], pair[0][0]),
         }
-        return orders.get(tuple(table))  # type: ignore[arg-type]
+        return orders.get(tuple(table))

@@ -66,7 +66,7 @@ def _compiled(relations: Relations, group: Sequence[Relation], order: list[Varia
         Diagrams(),
         {(variable, 0): float(level) for level, variable in enumerate(order)},
     )
-    variables: dict[float, Variable | Condition] = dict(enumerate(order))  # type: ignore[arg-type]
+    variables: dict[float, Variable | Condition] = dict(enumerate(order))
     conditions: dict[float, dict[Node, float]] = defaultdict(dict)
 
     def allowed(relation: Relation) -> int:

@@ -12,19 +12,21 @@ from onnx_ski.options import Names, names_in
 
 
 def class_names(given: Names | PathLike | None) -> tuple[str, ...] | None:
-    is_file = (
-        isinstance(given, str)
-        and "," not in given
-        and (given.endswith((".json", ".txt")) or os.path.isfile(given))
-    )
-    if not (is_file or isinstance(given, os.PathLike)):
-        return tuple(names_in(given) or ()) or None  # type: ignore[arg-type]
-    names = _listed(Path(str(given)))
+    if not (isinstance(given, os.PathLike) or (isinstance(given, str) and _is_file(given))):
+        return tuple(names_in(given) or ()) or None
+    names = _listed(Path(given))
     # Names that repeat are told apart by index.
     counts = Counter(names)
     return tuple(
         name if counts[name] == 1 else f"{name}_{index}" for index, name in enumerate(names)
     )
+
+
+def _is_file(given: str) -> bool:
+    try:
+        return Path(given).is_file() or ("," not in given and given.endswith((".json", ".txt")))
+    except OSError:  # A list of classes can be longer than any file's name.
+        return False
 
 
 def _listed(path: Path) -> list[str]:
@@ -44,5 +46,6 @@ def _listed(path: Path) -> list[str]:
         return [str(labels[str(index)]).strip() for index in range(len(labels))]
     except (ValueError, LookupError, TypeError):
         raise DataError(
-            f"{path} has no 'id2label' with a class for each index from 0. Give a file with one name a line."
+            f"{path} has no 'id2label' with a class for each index from 0. "
+            "Give a file with one name a line."
         ) from None

@@ -1,4 +1,4 @@
-"""Text to tokens, through a Hugging Face tokenizer: for words in rules, and for raw text in data."""
+"""Text to tokens, by a Hugging Face tokenizer: for words in rules, and for raw text in data."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

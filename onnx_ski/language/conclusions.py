@@ -115,11 +115,12 @@ class Conclusions:
         resolver, labelled = self.resolver, dict[str, list[Node]]()
         for truths, bindings in solutions:
             value = resolver.evaluate(term, bindings)
+            ways: dict[str, list[Node]]
             if isinstance(value, Cell):
                 texts = dict.fromkeys(map(Quoted, value.texts))
-                ways = {text: (resolver.values.lookups.same(value, text),) for text in texts}
+                ways = {text: [resolver.values.lookups.same(value, text)] for text in texts}
             else:
-                ways = {resolver.label(term, bindings): ()}  # type: ignore[dict-item]
+                ways = {resolver.label(term, bindings): []}
             for text, more in ways.items():
                 for label in self._tokens(text, term):
                     labelled.setdefault(label, []).append(self.circuit.all_of([*truths, *more]))
@@ -139,8 +140,9 @@ class Conclusions:
     def _output(self, term: Term, bindings: Bindings) -> tuple[bool, str | None]:
         """Whether a term is just one of a regression's values, and its name unless it is all."""
         node = self.resolver.operand(term, bindings)
-        is_output = isinstance(node, int) and self.circuit.ops[node] == "output"
-        return is_output, self.circuit.data[node] if is_output else None  # type: ignore[index]
+        if isinstance(node, int) and self.circuit.ops[node] == "output":
+            return True, self.circuit.data[node]
+        return False, None
 
     def _value(self, blank: Rule, clause: Clause) -> Rule:
         resolver, circuit, term = self.resolver, self.circuit, clause.head.args[-1]

@@ -30,7 +30,8 @@ def unpadded(host: Host, head: Head, answers: Answers, feeds: Feeds) -> Answers:
     present = feeds[mask.tensor].reshape(count, -1) != 0
     if present.size != len(answers.values):
         raise ModelError(
-            f"'{mask.tensor}' does not have the positions of '{head.name}'. Name its mask with ':- mask(…).'"
+            f"'{mask.tensor}' does not have the positions of '{head.name}'. "
+            "Name its mask with ':- mask(…).'"
         )
     kept = slice(None) if present.all() else present.ravel()
     return Answers(answers.values[kept], answers.decisions[kept], present)
@@ -103,7 +104,8 @@ def labelled(head: Head, answers: Answers, labels: Array) -> tuple[Array | slice
         return slice(None), labels
     if labels.shape[1] != answers.present.shape[1]:
         raise DataError(
-            f"the labels have {labels.shape[1]:,} positions, and '{head.name}' has {answers.present.shape[1]:,}."
+            f"the labels have {labels.shape[1]:,} positions, and '{head.name}' has "
+            f"{answers.present.shape[1]:,}."
         )
     flat = labels[answers.present]
     known = np.flatnonzero((flat != IGNORED).reshape(len(flat), -1).all(axis=1))

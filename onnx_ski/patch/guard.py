@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from onnx_ski.circuit.classes import Classes
 from onnx_ski.circuit.theory import GUARANTEED, Place
-from onnx_ski.constraints.decoding import Decoder, Parts, Side, compile_parts
+from onnx_ski.constraints.decoding import Decoder
+from onnx_ski.constraints.logits import Side
+from onnx_ski.constraints.parts import Parts, compile_parts
 from onnx_ski.constraints.relations import Relations
 from onnx_ski.constraints.repair import Repair
 from onnx_ski.errors import ModelError
@@ -103,8 +105,9 @@ def _refuse_unclear(scoring: Scoring, relations: Relations) -> None:
     task, is_sequence = heads[0].task, any(offset for r in relations.all for _, offset in r.reads)
     if isinstance(task, Exclusive) and task.is_open and not (heads[1:] or is_sequence):
         raise ModelError(
-            f"'{heads[0].name}' is raw scores, which could be classes or separate labels, and rules "
-            "between answers mean something else for each. Give --task multilabel or --task multiclass."
+            f"'{heads[0].name}' is raw scores, which could be classes or separate labels, and "
+            "rules between answers mean something else for each. Give --task multilabel or "
+            "--task multiclass."
         )
 
 
@@ -120,15 +123,14 @@ def _repaired(
             else block
         )
 
-    repair = Repair(
-        guardings, [head.width for head in scoring.heads], [flat(block) for block in blocks]
-    )
-    moved = repair.repaired(flat)
+    widths = [head.width for head in scoring.heads]
+    repair = Repair(guardings, widths, [flat(block) for block in blocks], flat)
+    moved = repair.repaired()
     moved = [
         emit.op("Reshape", new, emit.op("Shape", old)) if has_positions else new
         for new, old in zip(moved, blocks)
     ]
-    return moved, [repair.lower([repair.possible], "bool")] if asks_possible else []
+    return moved, [repair.possible()] if asks_possible else []
 
 
 def _alone(scoring: Scoring, guarding: Guarding, logits: str) -> str:

@@ -59,7 +59,7 @@ def demanded(firings: Firings, count: int) -> tuple[Demands, Array]:
     barred, surely = [firings.by_class(nevers, t, count) for t in (firings.holds, firings.outright)]
     stands, own = firings.holds.copy(), firings.columns[always]
     stands[always] &= ~barred[own] | (firings.outright[always] & ~surely[own])
-    conflicts = (firings.by_class(always, firings.decides, count) & barred).any(axis=0)
+    conflicts = np.asarray((firings.by_class(always, firings.decides, count) & barred).any(axis=0))
     barred &= ~firings.by_class(always, stands, count)
     stands[nevers] &= barred[firings.columns[nevers]]
     forced, low, high = firings.by_class(always, stands & firings.decides, count), None, None

@@ -116,7 +116,7 @@ class Exclusive(Task):
     def ruled_out(
         self, circuit: Builder, stands: classifier.Standing
     ) -> tuple[list[Node], list[Node]]:
-        """For each class: whether guarantees bar it, and whether its `always` is the one that wins."""
+        """For each class: whether guarantees bar it, and whether its `always` wins."""
         count, classes = self.classes.count, {column for _, column, _ in stands.always}
         wins = [FALSE] * count
         if len(classes) == 1:

@@ -193,7 +193,7 @@ class ClassTally:
                 self.names, self._counts.T.tolist(), areas.tolist()
             )
         ]
-        scores = [figures.f1 for figures, seen in zip(classes, self._counts.any(axis=0)) if seen]
+        scores = [classes[seen].f1 for seen in np.flatnonzero(self._counts.any(axis=0))]
         sizes, claimed, observed = self._reliability
         return Metrics(
             self._loss / self._rows,

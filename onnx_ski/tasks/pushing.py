@@ -31,7 +31,7 @@ def tamed(guarding: Guarding, logits: str) -> str:
 
 def push(guarding: Guarding, logits: str, down: list[Node], up: Sequence[list[Node]]) -> str:
     """Put classes far below zero and the others, or far above: each list in `up` one step more."""
-    circuit, emit = guarding.builder, guarding.emit
+    circuit, emit, dtype = guarding.builder, guarding.emit, guarding.dtype
     moves = [
         (op, truths)
         for op, truths in [("Sub", down), *[("Add", t) for t in up]]
@@ -40,17 +40,19 @@ def push(guarding: Guarding, logits: str, down: list[Node], up: Sequence[list[No
     if not moves:
         return logits
     touched = circuit.any_of([truth for _, truths in moves for truth in truths])
-    is_touched, *masks = guarding.lower(
-        [([touched], "bool"), *[(truths, "bool") for _, truths in moves]]
+    # onnxruntime is slow on a lone column, and in a Where that broadcasts, so both are avoided.
+    is_touched, *counts = guarding.lower(
+        [([touched] * len(down), "bool"), *[(truths, dtype) for _, truths in moves]]
     )
+    steps = emit.op("Neg", counts[0]) if moves[0][0] == "Sub" else counts[0]
+    for count in counts[1:]:
+        steps = emit.op("Add", steps, count)
     finite = tamed(guarding, logits)
-    size = emit.reduce("ReduceMax", emit.op("Abs", finite), [0], keep=True)
-    far = emit.op("Mul", size, np.array(_CROSSING, guarding.dtype))
-    far = emit.op("Add", far, np.array(guarding.reach, guarding.dtype))
-    moved = emit.op("Where", is_touched, finite, logits)
-    for (op, _), mask in zip(moves, masks):
-        moved = emit.op("Where", mask, emit.op(op, moved, far), moved)
-    return moved
+    sizes = emit.op("Mul", emit.op("Abs", finite), np.array(_CROSSING, dtype))
+    far = emit.reduce(
+        "ReduceMax", emit.op("Add", sizes, np.array(guarding.reach, dtype)), [0], keep=True
+    )
+    return emit.op("Where", is_touched, emit.op("Add", finite, emit.op("Mul", steps, far)), logits)
 
 
 def share_out(guarding: Guarding, logits: str, barred: list[Node], bounds: list[Range]) -> str:

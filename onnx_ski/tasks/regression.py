@@ -34,7 +34,11 @@ class Regression(Task):
     def values(self, logits: Array) -> Array:
         return logits
 
-    decide = decide_by_values = values
+    def decide(self, logits: Array) -> Array:
+        return logits
+
+    def decide_by_values(self, values: Array) -> Array:
+        return values
 
     def spell(self, decision: Array) -> str:
         return ", ".join(f"{value:.7g}" for value in decision)

@@ -51,7 +51,7 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class Firings:
-    """Which of a head's rules hold. Each matrix has a row for each rule, a column for each answer."""
+    """Which of a head's rules hold. Each matrix is [rules, answers]."""
 
     kinds: Array
     columns: Array
@@ -138,7 +138,7 @@ class Task(ABC):
 
     @property
     def is_coupled(self) -> bool:
-        """Whether the logits go through one softmax, so that each one's probability depends on all."""
+        """Whether the logits go through one softmax, so that each probability depends on all."""
         return False
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Rules between labels and classes: what is served is the most probable allowed answer."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def hard_scores(random, count, width):
 
 
 def costs(answers, scores):
-    """How much less probable each answer is than the host's. One infinity outweighs all the rest."""
+    """How much less probable each answer is than the host's. An infinity outweighs the rest."""
     return (answers != (scores > 0)) @ np.abs(scores).clip(max=1e6).astype(float)
 
 
@@ -127,10 +128,10 @@ def test_a_tree_from_a_table_gets_its_best_subtree(tmp_path, count):
 def test_a_large_graph_of_labels_stays_coherent_and_says_that_it_is_not_exact(cli):
     random, count = np.random.default_rng(0), 600
     links = {(k, int(p)) for k in range(1, count) for p in random.integers(0, k, 2)}
-    open("rules.pl", "w").write(
+    Path("rules.pl").write_text(
         names(count) + "\n".join(f"always(c{p}) :- predicted(c{k})." for k, p in links)
     )
-    open("host.onnx", "wb").write(passing([count], "Sigmoid").SerializeToString())
+    Path("host.onnx").write_bytes(passing([count], "Sigmoid").SerializeToString())
     assert (
         "coherent, but not always the most probable" in cli("inject", "host.onnx", "rules.pl").out
     )
@@ -182,7 +183,8 @@ def test_two_heads_agree_on_the_most_probable_pair():
 def test_rules_that_nothing_satisfies_name_a_smallest_conflict():
     rules = (
         names(5)
-        + "always(c1) :- predicted(c0).\n:- at_most(1, [c3, c4]).\nnever(c1) :- predicted(c0).\n:- at_least(1, [c0])."
+        + "always(c1) :- predicted(c0).\n:- at_most(1, [c3, c4]).\n"
+        + "never(c1) :- predicted(c0).\n:- at_least(1, [c0])."
     )
     for refuse in (
         lambda: onnx_ski.inject(passing([5], "Sigmoid"), rules),
