@@ -163,7 +163,11 @@ def _alone(file: RuleFile, choices: Choices, data: Any, reading: Reading) -> Pat
         return rules_alone(program, asked, features, choices, context)
     if data is None or is_named:
         return patch
-    labels, names = _dataset(patch, data, reading).label_texts(), asked.names or ()
+    names = asked.names or ()
+    # A lone class would be read as a label that is on or off, and so as a column of 0 and 1.
+    paired = asked._replace(names=(*names, f"not {names[0]}"))
+    reader = patch if names[1:] else rules_alone(program, paired, features, choices, context)
+    labels = _dataset(reader, data, reading).label_texts()
     known = Classes(len(names), names).by_name(labels)
     if labels and not known:
         raise DataError(

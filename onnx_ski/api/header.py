@@ -53,9 +53,13 @@ def named_by_header(
     try:
         host = host_of(graph, heads, program, titles)
     except WrongWidth as error:
-        raise DataError(
-            f"by the data's header ({listing(titles)}), {error.cause}. {NAME_THE_FEATURES}"
-        ) from None
+        fault = f"by the data's header ({listing(titles)}), {error.cause}. {NAME_THE_FEATURES}"
+        # The file may have no labels, as `extract` allows.
+        titles = feature_titles(data, reading, 0, list(declared.side_inputs))
+        try:
+            host = host_of(graph, heads, program, titles)
+        except WrongWidth:
+            raise DataError(fault) from None
     log.warning("Taking the header's order to be the model's: %s", listing(titles))
     return host
 

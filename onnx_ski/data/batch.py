@@ -31,7 +31,9 @@ class Batch:
 
     def show(self, feature: str, position: int) -> str:
         value = self.written[feature][int(position)]
-        return f"{value:.7g}" if isinstance(value, np.floating) else str(value).strip()
+        if isinstance(value, np.floating):
+            return "missing" if np.isnan(value) else f"{value:.7g}"
+        return str(value).strip() or "missing"
 
 
 def joined(parts: Sequence[Batch], mask: str | None) -> Batch:

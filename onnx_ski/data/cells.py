@@ -16,7 +16,8 @@ _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
 _GROUPED = r"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+({decimal}\d*)?$"
 # Spaces and apostrophes between groups of digits can mean nothing else.
 _SPACED = r"^[+-]?\d{1,3}([ '’\x{a0}\x{202f}]\d{3})+([.,]\d*)?$"
-
+# How a spreadsheet saves an id of twelve digits or more.
+_SHORTENED = r"^\d\.\d{3,5}E\+1[1-9]$"
 
 EMPTY = "the cell is empty. Fill it in, or remove the row."
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
@@ -25,6 +26,10 @@ FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 class BadCell(Exception):
     """Carries a position in the chunk, and a message, to where the row and column are known."""
+
+    def __init__(self, position: int | None, fault: str, advice: str = "") -> None:
+        super().__init__(f"{fault} {advice}".strip())
+        self.position, self.fault = position or 0, fault
 
 
 def first(mask: Any) -> int | None:
@@ -154,8 +159,12 @@ def numbers(
     if is_missing.true_count and may_be_missing():
         cells = pc.if_else(is_missing, "nan", cells)
     tidy = _tidied(cells, decimal)
-    is_whole = whole and _matching(tidy, r"^-?\d{1,18}$").all()
-    return to_numpy(tidy.cast(pa.int64() if is_whole else pa.float64()))
+    if whole and (bad := first(_matching(tidy, _SHORTENED))) is not None:
+        advice = "Format the column as text in the spreadsheet, and save it again."
+        raise BadCell(bad, f"'{cells[bad]}' is a long number that has lost digits. {advice}")
+    if whole and _matching(tidy, r"^-?\d{1,18}(\.0*)?$").all():
+        return to_numpy(pc.replace_substring_regex(tidy, r"\.0*$", "").cast(pa.int64()))
+    return to_numpy(tidy.cast(pa.float64()))
 
 
 def _tidied(written: Any, decimal: str | None) -> Any:
@@ -167,7 +176,7 @@ def _tidied(written: Any, decimal: str | None) -> Any:
     if decimal is None:
         if (unclear := first(_matching(cells, r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"))) is not None:
             message = f"'{written[unclear]}' could be a fraction or thousands."
-            raise BadCell(unclear, f"{message} Give --decimal . or --decimal , to say which.")
+            raise BadCell(unclear, message, "Give --decimal . or --decimal , to say which.")
         decimal = "," if _matching(cells, ",").any() else "."
     other = "," if decimal == "." else "."
     cells = pc.if_else(
@@ -190,8 +199,11 @@ def _tidied(written: Any, decimal: str | None) -> Any:
                 "so fill it in or remove the row."
             )
         elif text[:1].isalpha():
-            advice = "Correct it or, if the column is a category, declare it with one_hot or coded."
-        raise BadCell(bad, f"{fault} {advice}")
+            advice = (
+                "Correct it or, if the column is a category, declare it with one_hot or coded. "
+                "If it is the label, give --target."
+            )
+        raise BadCell(bad, fault, advice)
     return pc.replace_substring_regex(cells, r"^\+", "")
 
 

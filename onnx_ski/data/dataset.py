@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Literal
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow.compute as pc
@@ -110,12 +111,15 @@ class Dataset:
             and any(" " in text for text in cells.distinct(own)[0])
             and not self._readers[0].share(own, None)
         ]
-        if len(found) != 1 and table.width > 1:
+        if table.width == 1 and not (table.top and _is_numeric(table.top.columns[0])):
+            return 0
+        if len(found) != 1:
             raise DataError(
                 f"which column of {table.name} is the text? "
                 "Call it 'text', in the header or with --columns."
             )
-        return found[0] if found else 0
+        log.info("Taking %s as the text.", table.title(found[0]))
+        return found[0]
 
     def label_texts(self) -> list[str]:
         """List the different labels as the file spells them, before any class is known."""
@@ -146,14 +150,7 @@ class Dataset:
             yield self._batch(chunk)
         if is_empty:
             raise DataError(f"{self.name} has no rows.")
-        if tidied := self._encoding.tidied:
-            log.warning(
-                "The case of %s in %s was changed to match the model or the rules, "
-                "which a server would not do.",
-                counted(tidied, "cell"),
-                self.name,
-            )
-            self._encoding.tidied = 0
+        self._encoding.report(self.name)
 
     def _confirm_label(self, chunk: Chunk, column: int) -> None:
         """With an id in front, the spare column is the first, and every feature would shift."""
@@ -192,7 +189,7 @@ class Dataset:
                 f"{self.name}: {kind} holds neither numbers nor text: {error}"
             ) from None
         except BadCell as bad:
-            row, message = int(chunk.rows[bad.args[0]]), bad.args[1]
+            row, message = int(chunk.rows[bad.position]), str(bad)
             if isinstance(column, str):
                 raise DataError(f"{self.name}, row {row}: {message}") from None
             raise self.matching.table.error(row, column, message) from None
@@ -220,7 +217,8 @@ class Dataset:
                         turned[target.tensor][target.position] = row
         for name, matrix in turned.items():
             feeds[name] = _shaped(np.ascontiguousarray(matrix.T), inputs[name].shape)
-        kept = {name: _texts(chunk.columns[column]) for name, column in self._kept.items()}
+        is_typed = self._encoding.is_typed
+        kept = {name: _texts(chunk.columns[at], is_typed) for name, at in self._kept.items()}
         return Batch(
             chunk.rows, feeds, self._labels(chunk) if self.has_labels else (), written, kept
         )
@@ -262,14 +260,17 @@ class Dataset:
         return found
 
 
-def _texts(column: Cells) -> Array:
-    texts, which = cells.distinct(cells.as_text(column), is_exact=True)
-    return np.array(texts, object)[which]
+def _texts(column: Cells, is_typed: bool = False) -> Array:
+    texts, which = cells.distinct(cells.as_text(column), is_exact=not is_typed)
+    return np.array([normalize("NFC", t) for t in texts] if is_typed else texts, object)[which]
+
+
+def _is_numeric(column: Cells) -> bool:
+    return all(text.isdecimal() for text in cells.distinct(column)[0])
 
 
 def _is_id(column: Cells) -> bool:
-    texts = cells.distinct(column)[0]
-    return len(texts) == len(column) > 9 and all(text.isdecimal() for text in texts)
+    return len(cells.distinct(column)[0]) == len(column) > 9 and _is_numeric(column)
 
 
 def _column_named(table: Table, name: str) -> int:

@@ -1,8 +1,10 @@
 """Turns one feature's cells into the values of its columns in the model's input."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
+from unicodedata import normalize
 
 import numpy as np
 
@@ -11,13 +13,20 @@ from onnx_ski.circuit.schema import Column, Feature, Schema
 from onnx_ski.circuit.theory import Theory
 from onnx_ski.data import cells
 from onnx_ski.data.table import Cells
-from onnx_ski.errors import suggestion
+from onnx_ski.errors import counted, one_line, suggestion
+
+log = logging.getLogger("onnx_ski")
 
 
 def scaled(feature: Feature, raw: Array) -> Array:
     if feature.scaler is None:
         return raw
     return (raw.astype(np.float64) - feature.scaler[0]) / feature.scaler[1]
+
+
+def _folded(text: str) -> str:
+    """Leave out what a typist does not see or mean: padding, case, and how an accent is stored."""
+    return normalize("NFC", text.strip()).casefold()
 
 
 class Encoding:
@@ -34,6 +43,8 @@ class Encoding:
         # Cells that people type may be padded, or in another case. Others are passed exactly.
         self.is_typed = is_typed
         self.tidied = 0
+        # For each feature that the host encodes: how many cells it has never seen, and the first.
+        self.unseen: dict[str, tuple[int, str]] = {}
 
     @cached_property
     def _in_rules(self) -> tuple[set[Column], dict[Column, set[str]]]:
@@ -88,14 +99,37 @@ class Encoding:
             [bool(value) and value != text.strip() for text, value in zip(texts, meant)]
         )
         self.tidied += int(is_tidied[which].sum())
+        known = {"", *feature.values, *named}
+        is_unseen = np.array([bool(feature.values) and value not in known for value in meant])
+        if is_unseen.any():
+            count, first = self.unseen.get(feature.name or "", (0, meant[is_unseen.argmax()]))
+            self.unseen[feature.name or ""] = count + int(is_unseen[which].sum()), first
         return np.array(meant, object)[which]
+
+    def report(self, file: str) -> None:
+        """Say what a pass over the data tidied, and what it served that may be a typo."""
+        if self.tidied:
+            log.warning(
+                "The case of %s in %s was changed to match the model or the rules, "
+                "which a server would not do.",
+                counted(self.tidied, "cell"),
+                file,
+            )
+        for name, (count, first) in self.unseen.items():
+            log.info(
+                "Serving %s of %s that the model has never seen, such as '%s'.",
+                counted(count, "cell"),
+                name,
+                one_line(first, 40),
+            )
+        self.tidied, self.unseen = 0, {}
 
     def _tidy(self, feature: Feature, text: str) -> str:
         column, text = feature.columns[0], text.strip()
         if column not in self._spellings:
             for known in {*feature.values, *self._in_rules[1][column]}:
-                self._spellings[column].setdefault(known.strip().casefold(), []).append(known)
-        similar = self._spellings[column].get(text.casefold(), [])
+                self._spellings[column].setdefault(_folded(known), []).append(known)
+        similar = self._spellings[column].get(_folded(text), [])
         if text in similar or len(similar) == 1:
             return text if text in similar else similar[0]
         return "" if text in cells.MISSING else text
@@ -112,7 +146,7 @@ class Encoding:
         ]
         if text in options:
             return text
-        similar = [option for option in options if option.strip().casefold() == text.casefold()]
+        similar = [option for option in options if _folded(option) == _folded(text)]
         if not similar and text.lstrip("-").replace(".", "", 1).isdecimal():
             similar = [option for option in options if option == f"{float(text):g}"]
             similar = similar or list(filter(None, [feature.value_with_code(float(text))]))

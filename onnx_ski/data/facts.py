@@ -71,12 +71,13 @@ class TableFile:
             own = self._cells[column]
             try:
                 decimal = cells.decimal_mark([own], self._table.delimiter) if self.count else "."
-                self._read["numbers", column] = cells.numbers(own, decimal, whole=True)
+                self._read["numbers", column] = found = cells.numbers(own, decimal, whole=True)
+                # A guarantee would pass over such a fact in silence.
+                if (row := cells.first(np.isnan(found))) is not None:
+                    raise cells.BadCell(row, f"'{own[row]}' is not a number.")
             except cells.BadCell as bad:
-                message = bad.args[1].partition(" Correct it")[0].partition(" Give --decimal")[0]
-                raise self.error(
-                    bad.args[0], column, f"{message} The rules use this column as numbers."
-                ) from None
+                message = f"{bad.fault} The rules use this column as numbers."
+                raise self.error(bad.position, column, message) from None
         return self._read["numbers", column]
 
     def error(self, row: int, column: int, message: str) -> DataError:

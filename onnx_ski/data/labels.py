@@ -36,16 +36,16 @@ class LabelReader:
         return found
 
     def share(self, column: Cells, decimal: str | None) -> float:
-        """How much of a column could be this head's labels. A name counts as two indices."""
+        """How much of a column could be this head's labels. Any class name in it adds 1."""
         try:
             if not self.task.gives_one:
                 return float(self._fits(cells.numbers(column, decimal or ".")).mean())
             texts, which = cells.distinct(column)
         except (BadCell, ArrowException):
             return 0.0
-        found = self._indices(texts)
         named = self.task.classes.by_name(texts) if self.task.classes.is_worded else {}
-        return float(np.array([(text in found) + (text in named) for text in texts])[which].mean())
+        found = named or self._indices(texts)
+        return bool(named) + float(np.array([text in found for text in texts])[which].mean())
 
     def _fits(self, values: Array) -> Array:
         return np.isfinite(values) if self.task.gives_values else np.isin(values, (0, 1))
@@ -69,8 +69,8 @@ class LabelReader:
             if is_known.any():
                 found[is_known] = self.column(flat[is_known], ".")
         except BadCell as bad:
-            row = np.flatnonzero(is_known)[bad.args[0]] // (len(flat) // count)
-            raise BadCell(row, bad.args[1]) from None
+            row = np.flatnonzero(is_known)[bad.position] // (len(flat) // count)
+            raise BadCell(row, str(bad)) from None
         return found.reshape(count, -1, *([] if self.task.gives_one else [self.head.width]))
 
     def _classes(self, column: Cells) -> Array:

@@ -91,7 +91,7 @@ def feature_titles(data: Data, options: Reading, labels: int, others: Sequence[s
     taken = _given_targets(table, options, None)
     titled = [column for column, title in enumerate(table.header) if title and column not in taken]
     titles = [table.header[c] for c in titled if Names(others).find(table.header[c]) is None]
-    return titles if taken else titles[:-labels]
+    return titles if taken else titles[: -labels or None]
 
 
 def match(
@@ -129,6 +129,8 @@ def match(
     free = [column for column in range(table.width) if column not in targets]
     wants = 0 if labels is None or targets else max(1, len(labels))
     titles = Names(table.header or ())
+    if labels and wants > 1:
+        _all_or_none(table, titles, [name for name in labels if schema.names.find(name) is None])
     if needed and any(titles.find(f.run or f.name or "") is not None for f in features):
         idle = [titles.find(f.run or f.name or "") for f in features if not needed(f)]
         features, free = list(filter(needed, features)), [c for c in free if c not in idle]
@@ -166,16 +168,17 @@ def _label_array(table: Table, arrays: dict[str, str], options: Reading) -> str:
 
 def _in_class_order(table: Table, targets: list[int], labels: Sequence[str]) -> list[int]:
     titles = Names((table.header or [""] * table.width)[column] for column in targets)
+    found = _all_or_none(table, titles, labels)
+    return [targets[index] for index in found] or targets
+
+
+def _all_or_none(table: Table, titles: Names, labels: Sequence[str]) -> list[int]:
     found = [titles.find(label) for label in labels]
-    if None not in found:
-        return [targets[index or 0] for index in found]
-    if any(index is not None for index in found):
+    if None in found and any(index is not None for index in found):
         lacking = labels[found.index(None)]
-        raise DataError(
-            f"{table.name} has no column for the label '{lacking}'. "
-            + suggestion(lacking, titles.exact)
-        )
-    return targets
+        hint = suggestion(lacking, titles.exact, "Add it, or list the columns with --target.")
+        raise DataError(f"{table.name} has no column for the label '{lacking}'. {hint}")
+    return [index for index in found if index is not None]
 
 
 def _match_arrays(table: Table, schema: Schema) -> tuple[Table, dict[str, str]]:
@@ -304,6 +307,10 @@ def _counts_rows(table: Table, column: int = 0) -> bool:
     return bool(is_long and values[0] % 1 == 0 and (np.diff(values.astype(float)) == 1).all())
 
 
+def _is_blank(column: Cells) -> bool:
+    return cells.distinct(column)[0] == [""]
+
+
 def _by_position(
     table: Table, features: list[Feature], free: list[int], wants: int, with_reserved: list[int]
 ) -> list[tuple[int, Wanted]]:
@@ -312,6 +319,10 @@ def _by_position(
     layouts = _layouts(features)
     if not any(len(layout) + wants <= len(free) for layout in layouts):
         free = with_reserved
+    # Some writers end each line with a delimiter.
+    is_over = all(len(layout) + max(wants, 1) < len(free) for layout in layouts)
+    if is_over and not table.header and table.top and _is_blank(table.top.columns[free[-1]]):
+        free = free[:-1]
     is_bare = not (table.header and table.header[0])
     if (
         is_bare
@@ -370,7 +381,8 @@ def _default_targets(
             if not (len(table.top.rows) > 9 and _counts_rows(table, c))
         }
         fitting = next(
-            filter(None, ([c for c in shares if shares[c] > least] for least in (1, 0.5, 0))), []
+            filter(None, ([c for c in shares if shares[c] > least] for least in (1.5, 1, 0.5, 0))),
+            [],
         )
         if len(fitting) > wants or 0 < len(fitting) < wants:
             raise DataError(
