@@ -1,6 +1,7 @@
 """The command line: arguments and printing only. Each command imports its function when it runs."""
 
 import gc
+import io
 import logging
 import os
 import signal
@@ -72,8 +73,17 @@ def _options(
 
 
 class _ToStandardError(logging.Handler):
+    """Says each thing once, though a command may read its data twice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell(("warning: " if record.levelno > logging.INFO else "") + record.getMessage())
+        message = ("warning: " if record.levelno > logging.INFO else "") + record.getMessage()
+        if message not in self._said:
+            self._said.add(message)
+            tell(message)
 
 
 def run(arguments: list[str]) -> None:
@@ -99,5 +109,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage.
     gc.set_threshold(200_000)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows would write a redirected rule file in its code page, and lose other letters.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     run(sys.argv[1:])

@@ -34,7 +34,7 @@ def run(
         print(printing.inert(f"{result.file}: {counted(result.clause_count, 'clause')}, {found}."))
         if result.clauses:
             printing.print_clauses(result.clauses, ("holds", "decides", "right"))
-        if result.classes and result.confusion:
+        if result.classes and result.confusion and any(any(r[:-1]) for r in result.confusion):
             concluded = [*result.classes, "(none)"]
             printing.print_confusion(
                 "What the rules conclude", result.classes, concluded, result.confusion

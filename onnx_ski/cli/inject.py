@@ -5,7 +5,7 @@ from typer import Option
 
 import onnx_ski
 from onnx_ski.cli import options, outputs, printing
-from onnx_ski.errors import listing
+from onnx_ski.errors import counted, listing
 from onnx_ski.options import Weighing
 
 
@@ -61,7 +61,7 @@ def run(
     if json:
         return printing.print_json(result)
 
-    site = f"{result.at} ({result.tensor}), as {result.truths} truths"
+    site = f"{result.at} ({result.tensor}), as {counted(result.truths, 'truth')}"
     review = printing.command("evaluate", result.output, "DATA", "--against", model)
     head = f"{result.head} ({result.task})" + (
         f": {listing(result.classes)}" if result.classes else ""

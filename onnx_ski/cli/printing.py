@@ -112,7 +112,8 @@ def training_facts(training: "Training") -> dict[str, object]:
     held += f", on {counted(training.held_back, 'row')}"
     return {
         "Trained": how if training.epochs or training.truths else "nothing",
-        "Host's say": training.truths and f"{training.say:g}, beside {training.truths} truths",
+        "Host's say": training.truths
+        and f"{training.say:g}, beside {counted(training.truths, 'truth')}",
         "Held back": held + ", with copies standing in for the host" * training.is_out_of_fold,
         **{
             f"Held back, {inert(name)}": own.before.change_to(own.after)

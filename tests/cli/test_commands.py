@@ -141,3 +141,20 @@ def test_examples_never_overwrite_a_changed_file(cli, tmp_path):
 def test_a_misspelt_keyword_is_not_ignored():
     with pytest.raises(TypeError, match="clases"):
         onnx_ski.inject(MLP, IRIS_RULES, clases="a,b,c")
+
+
+def test_redirected_output_is_utf_8_whatever_the_code_page(files, tmp_path):
+    rules = "% Ирисы\n" + IRIS_HEADER + "never(0) :- PetalWidth > 2.\n"
+    onnx_ski.inject(MLP, rules, tmp_path / "patched.onnx")
+    done = subprocess.run(
+        [sys.executable, "-m", "onnx_ski", "rules", tmp_path / "patched.onnx"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert done.stdout.decode().splitlines() == rules.splitlines()
+
+
+def test_a_command_that_reads_its_data_twice_says_each_thing_once(cli, files, tmp_path):
+    (tmp_path / "bare.pl").write_text("class(setosa) :- PetalWidth < 0.7.")
+    err = cli("check", "bare.pl", "--data", "rows.csv").err
+    assert err == "Taking column 'Species' as the label.\n"
