@@ -45,13 +45,12 @@ def as_module(opened: Opened) -> "torch.nn.Module":
     from onnx_ski.training.interpreter import GraphModule, unsupported
 
     graph = Graph(opened.model)
-    outputs = graph.outputs
+    outputs, patch = graph.outputs, opened.patch()
     if any(
         (graph.layout(name) or ("",))[0] not in ("float16", "float32", "float64")
         for name in outputs
     ):
         # Labels and ZipMap have no gradient, so the module ends at the probabilities.
-        patch = opened.patch()
         outputs = [
             head.shown.tensor
             for head in (patch.host.heads if patch else [choose_head(graph, Asked())])
@@ -62,10 +61,13 @@ def as_module(opened: Opened) -> "torch.nn.Module":
     if unknown := unsupported(part):
         raise TrainingError(f"the torch engine cannot run {listing(unknown)}.")
     present = Graph(Model(part)).stored
+    # A guarantee can take a probability to exactly zero, and its logarithm's gradient to NaN.
+    shown = [head.shown for head in patch.host.heads] if patch else []
     return GraphModule(
         part,
         [name for own in _trainable(opened) for name in own if name in present],
         fixed_batch(graph),
+        [form.tensor for form in shown if form.link in ("softmax", "sigmoid")],
     )
 
 

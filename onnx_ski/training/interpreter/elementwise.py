@@ -32,6 +32,16 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
+def _where_finite(function: Kernel, x: Tensor) -> Tensor:
+    """Pass no gradient where the result is not finite.
+
+    A guard computes such results and then discards them, and zero times infinity would be NaN.
+    """
+    plain = function(x.detach())
+    is_finite = plain.isfinite()
+    return torch.where(is_finite, function(torch.where(is_finite, x, 1)), plain)
+
+
 def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return x.isneginf() & bool(detect_negative) | x.isposinf() & bool(detect_positive)
 
@@ -57,9 +67,9 @@ ELEMENTWISE = {
     "Cos": Operator(torch.cos),
     "Div": Operator(_divide),
     "Erf": Operator(torch.erf),
-    "Exp": Operator(torch.exp),
+    "Exp": Operator(partial(_where_finite, torch.exp)),
     "Floor": Operator(torch.floor),
-    "Log": Operator(torch.log),
+    "Log": Operator(partial(_where_finite, torch.log)),
     "Max": Operator(partial(_extreme, torch.maximum, torch.amax)),
     "Mean": Operator(lambda *terms: reduce(torch.add, terms) / len(terms)),
     "Min": Operator(partial(_extreme, torch.minimum, torch.amin)),

@@ -22,15 +22,16 @@ class GraphModule(torch.nn.Module):
 
     The state holds the parameters alone, under their ONNX names. BatchNormalization uses its stored
     statistics and Dropout does nothing, in training too. `batch` is a batch size that the graph
-    has baked in: any number of rows is then run in chunks of that size.
+    has baked in: any number of rows is then run in chunks of that size. The `positive` outputs
+    never underflow to zero, so that a loss can take their logarithms.
     """
 
     def __init__(
-        self, model: ModelProto, trainable: Collection[str], batch: int | None = None
+        self, model: ModelProto, trainable: Collection[str], batch: int | None = None, positive: Collection[str] = ()
     ) -> None:
         super().__init__()
         self._plan, parameters, constants = make_plan(model, frozenset(trainable))
-        self._batch = batch
+        self._batch, self._positive = batch, frozenset(positive)
         self._vectorises = True
         self._on_cpu: dict[str, Tensor] = {}
         self._settled: dict[str, Tensor] = {}
@@ -77,6 +78,8 @@ class GraphModule(torch.nn.Module):
         values.update(self._on_cpu)
         for step in self._plan.steps:
             step.run(values, device)
+        for name in self._positive.intersection(self._plan.outputs):
+            values[name] = values[name].clamp(min=torch.finfo(values[name].dtype).tiny)
         return tuple(values[name].to(device) for name in self._plan.outputs)
 
     def _run_in_chunks(self, inputs: tuple[Tensor, ...], size: int) -> tuple[Tensor, ...]:
