@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_ski.circuit.operations import Array
 from onnx_ski.patch.patch import Patch
-from onnx_ski.tasks.chance import CLEARLY, ClassChanges, deviations, is_at_chance, sign_test
+from onnx_ski.tasks.chance import CLEARLY, ClassChanges, deviations, is_at_chance
 from onnx_ski.tasks.metrics import Metrics
 from onnx_ski.training.examples import Examples
 from onnx_ski.training.operating_point import recalibrated, recalibration
@@ -16,6 +16,9 @@ from onnx_ski.training.ridge import Linear, OperatingPoint
 
 # A fall in loss of one standard error is enough, since the tests for harm stand beside it.
 LIKELY = 1.0
+# A share of errors that is suspect on any number of rows. On few rows, so is a count of errors
+# that it would be within chance to put right.
+_FEW = 0.01
 STAYS = "Training did worse on held-back rows than the model does now, so the model stays as it is."
 
 
@@ -42,10 +45,10 @@ class Outcome(NamedTuple):
 
 
 def is_too_good(examples: Examples) -> bool:
-    """Whether under 1% of the answers are wrong, or so few that fixing all could be chance."""
+    """Whether so few answers are wrong that the host may have learned the rows by heart."""
     task = examples.task
     wrong = task.changed(task.decide(examples.served), examples.labels).sum()
-    return bool(wrong < len(examples) / 100 or sign_test(wrong, 0) > 0.05)
+    return bool(wrong < max(_FEW * len(examples), CLEARLY**2))
 
 
 def knows_nothing(examples: Examples) -> bool:

@@ -13,7 +13,12 @@ from onnx_ski.training.examples import Examples
 # A comparison's width, in deviations of what it compares. Exact rules want it narrow, and
 # rules of thumb want it wide, so the fit tries each.
 SOFTNESS = (0.5, 0.02, 2.0)
-_SAMPLED_NUMBERS = 2**24
+# A spread needs few rows, and all of them would take gigabytes for a long file of rules.
+_SAMPLED_NUMBERS = 2**20
+# A value passes through a truth unclipped within this many times the largest that the data show.
+_LEVEL_ROOM = 4
+# This share at each end is left out of a spread.
+_TRIMMED = 0.01
 
 
 def _differences(
@@ -23,10 +28,7 @@ def _differences(
     builder, groups = Builder(patch.theory.circuit), dict[frozenset[str], list[Node]]()
     for node in nodes:
         groups.setdefault(builder.type(node).axes, []).append(node)
-    sample, found = (
-        examples.sample(int(np.clip(_SAMPLED_NUMBERS // (1 + len(nodes)), 64, 4096))),
-        [],
-    )
+    sample, found = examples.sample(1 + _SAMPLED_NUMBERS // (1 + len(nodes))), []
     for own in groups.values():
         sides = [builder.args[node] for node in own]
         probe = crisp_probe(
@@ -64,6 +66,7 @@ class Widths:
         for nodes, values, spread in self._groups:
             ops, sizes = np.array([self._circuit.ops[node] for node in nodes]), np.ma.abs(values)
             is_whole = (values == values.round()).filled(True).all(axis=0)
+            # Between whole numbers, a narrower ramp would be no different.
             widths = np.where(is_whole, np.maximum(softness * spread, 1), softness * spread)
             # Values that are often equal are names or counts, and a near miss is a miss.
             is_exact = np.isin(ops, ("equal", "differ")) & (
@@ -74,16 +77,17 @@ class Widths:
                 np.where(is_whole, 1, np.ma.masked_equal(sizes, 0).min(axis=0).filled(1)),
                 widths,
             )
-            widths = np.where(ops == "level", 4 * sizes.max(axis=0).filled(0), widths)
+            widths = np.where(ops == "level", _LEVEL_ROOM * sizes.max(axis=0).filled(0), widths)
+            # Sides that never differ have no spread, and a truth must not divide by zero.
             found |= {
-                node: float(f"{width:.4g}") if width > 1e-30 else 1.0
+                node: float(f"{width:.4g}") if width > 0 else 1.0
                 for node, width in zip(nodes, widths)
             }
         return found
 
     def steps(self, written: Array) -> Array:
         """Give each trainable number a natural step: for a threshold, its feature's spread."""
-        circuit, steps = self._circuit, np.where(written == 0, 1, np.abs(written)) / 4
+        circuit, steps = self._circuit, np.where(written == 0, 1, np.abs(written))
         for nodes, _, spreads in self._groups:
             for node, spread in zip(nodes, spreads):
                 for side in circuit.args[node] if circuit.ops[node] in COMPARISONS else ():
@@ -96,6 +100,6 @@ def _spread(values: Array) -> Array:
     """A deviation that a few huge values, as ratios have, cannot inflate."""
     values = np.where(np.isnan(values).all(axis=0), 0, values)
     filled = np.where(np.isnan(values), np.nanmean(values, axis=0), values)
-    low, high = np.quantile(filled, [0.01, 0.99], axis=0)
+    low, high = np.quantile(filled, [_TRIMMED, 1 - _TRIMMED], axis=0)
     trimmed = np.clip(filled, low, high).std(axis=0)
     return np.where(trimmed > 0, trimmed, filled.std(axis=0))

@@ -119,6 +119,7 @@ def _mixing(patch: Patch, truths: Sequence[Truth], values: Array) -> Array:
             for node, wanted in goals_of(theory.circuit, rule)
             if node in place
         ]
+        # Many goals that each say a little pay one ridge together. Two would gain nothing.
         if len(goals) > 2:
             columns.append(np.zeros(len(truths)))
             for index, wanted in goals:
@@ -127,7 +128,7 @@ def _mixing(patch: Patch, truths: Sequence[Truth], values: Array) -> Array:
     features = values @ mixes
     deviations = np.maximum(features.std(axis=0), _LEAST_DEVIATION * np.ptp(features, axis=0))
     standard = np.vstack([mixes, -features.mean(axis=0)]) / np.where(
-        deviations > 1e-6, deviations, _LEAST_DEVIATION
+        deviations > 0, deviations, _LEAST_DEVIATION
     )
     return np.hstack([standard, np.eye(len(standard))[:, -1:]]).astype(np.float32)
 

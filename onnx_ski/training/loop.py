@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,30 @@ from onnx_ski.training.objective import NOISE_ROWS, Objective
 Draw = Callable[[np.random.Generator], Array]
 # With this many rows, the few that were held back are not worth a second run.
 _PLENTY = 40_000
+# An epoch has about this many steps, so that its time grows slowly with the rows. A batch stays
+# large enough for a steady gradient, and small enough for many steps.
+_STEPS, _BATCHES = 200, (32, 256)
+# A loss must fall by this share to count as progress. Where rows can be split cleanly it creeps
+# down for ever.
+_PROGRESS = 0.001
+# A loss this many times the first will not come back.
+_DIVERGED = 1e3
+
+
+class Pace(NamedTuple):
+    rate: float
+    # How many epochs the loss may stall for, and how many there may be in all.
+    patience: int
+    epochs: int
+    # Few rows make short epochs, so both are also counted in epochs of at least this many steps.
+    least_steps: int
+
+
+_NEW_WEIGHTS = Pace(1e-3, 9, 100, 30)
+# A host's own layers can learn slowly, across plateaus.
+_HOST = _NEW_WEIGHTS._replace(epochs=300)
+# A pretrained backbone needs small steps, and cannot afford many.
+_BACKBONE = Pace(3e-5, 3, 20, 0)
 
 
 @dataclass(frozen=True)
@@ -46,19 +71,14 @@ class Trainer:
         self, objective: Objective, options: Descent, rows: int, trains_host: bool
     ) -> None:
         self.objective, self.options, self.rows = objective, options, rows
-        # A pretrained backbone needs small steps, and cannot afford many.
-        is_heavy = objective.is_heavy
-        self.rate = options.get("learning_rate") or (3e-5 if is_heavy and trains_host else 1e-3)
-        usual = 32 if is_heavy else int(np.clip(rows // 200, 32, 256))
+        pace = _BACKBONE if objective.is_heavy else _HOST if trains_host else _NEW_WEIGHTS
+        self.rate = options.get("learning_rate") or (pace if trains_host else _NEW_WEIGHTS).rate
+        usual = _BATCHES[0] if objective.is_heavy else int(np.clip(rows // _STEPS, *_BATCHES))
         self.batch = min(options.get("batch_size") or usual, rows)
-        steps = math.ceil(rows / self.batch)
-        # Few rows make short epochs, so patience is also counted in steps.
-        self.patience = 3 if is_heavy else max(9, math.ceil(300 / steps))
-        # A host's own layers can learn slowly, across plateaus, so they may stall for as long as
-        # they have been improving.
-        self.is_patient = trains_host and not is_heavy
-        most = max(300 if self.is_patient else 100, math.ceil(3000 / steps))
-        self.epochs = 20 if is_heavy else most
+        stretch = max(1.0, pace.least_steps / math.ceil(rows / self.batch))
+        self.patience, self.epochs = round(pace.patience * stretch), round(pace.epochs * stretch)
+        # On a plateau, a host may stall for as long as it has been improving.
+        self.is_patient = pace is _HOST
 
     def _start(self, weights: dict[str, Array] | None) -> tuple[Engine, np.random.Generator]:
         engine = start_engine(self.objective, self.batch, self.options)
@@ -73,7 +93,7 @@ class Trainer:
             engine.step(rows, noise, rate)
 
     def _watch(self, title: str, loss: float, first: float, epoch: int, epochs: int) -> None:
-        if not loss <= 1e3 * (1 + first):
+        if not loss <= _DIVERGED * (1 + first):
             raise TrainingError(
                 f"the loss diverged in epoch {epoch}, to {loss:.3g}. Lower --learning-rate, "
                 "and look for extreme values in the data."
@@ -105,13 +125,14 @@ class Trainer:
             now, logits = engine.evaluate(watched)
             loss = float(now.mean(dtype=np.float64))
             self._watch(title, loss, float(losses.mean()), len(rates), self.epochs)
-            waited = 0 if loss < best.loss * 0.999 - 1e-6 else waited + 1
+            waited = 0 if loss + _PROGRESS * (loss + _PROGRESS) < best.loss else waited + 1
             if loss < best.loss:
                 best = Run(
                     engine.weights(), list(rates), first, best.first_loss, logits, loss, engine
                 )
             if self.is_patient:
                 patience = max(patience, len(rates) - waited)
+            # A rate that is too high also stalls, so it is halved twice before training gives up.
             if waited and waited % math.ceil(patience / 3) == 0:
                 rate /= 2
         engine.restore(best.weights)

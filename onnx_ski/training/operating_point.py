@@ -17,6 +17,7 @@ from onnx_ski.training.ridge import Linear, OperatingPoint
 # A forest's scores may need sharpening many times over, and those of a host that knows the rows
 # without end.
 _GAINS = ridge.SAYS[0], 100.0
+# Any training leaves a small shift by accident, so only one this unlikely is the owner's.
 _ACCIDENT = 0.001
 
 
@@ -58,7 +59,6 @@ def _point(examples: Examples, spared: OperatingPoint) -> OperatingPoint:
     (shifted, better), (unshifted, worse) = [
         _fitted_loss(examples, spared, has_bias) for has_bias in (True, False)
     ]
-    # Any training leaves a small shift by accident, so only one far beyond chance is the owner's.
     is_meant = (
         special.chdtrc(task.classes.count - task.gives_one, max(0, 2 * (worse - better)))
         < _ACCIDENT

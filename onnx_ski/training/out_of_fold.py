@@ -22,9 +22,9 @@ from onnx_ski.training.weights import host_weights
 
 log = logging.getLogger("onnx_ski")
 
-# A copy must make this share of the fall in loss from a fresh start to the host's.
+# A copy must make this share of the fall in loss from a fresh start to the host's. A worse one
+# would make the host look worse than it is, and hand its say to rough rules.
 _MATCHED = 0.9
-_WATCHED_ROWS = 2000
 
 
 def _afresh(weights: Array, random: np.random.Generator) -> Array:
@@ -84,9 +84,8 @@ def _out_of_fold(trunk: Trunk, examples: Examples, options: Descent) -> Array:
         is_held = examples.folds % FOLDS == fold
         rows, held = np.unique(examples.owners[~is_held]), examples.part(is_held)
         start = {name: _afresh(weights, random) for name, weights in objective.weights().items()}
-        watched = np.sort(random.permutation(rows)[:_WATCHED_ROWS])
         run = Trainer(objective, options, len(rows), trains_host=True).search(
-            f"Training copy {fold + 1} of the host", shuffled(rows), watched, start, own
+            f"Training copy {fold + 1} of the host", shuffled(rows), rows, start, own
         )
         if run.loss - own > (1 - _MATCHED) * (run.first_loss - own):
             raise TrainingError("copies of it do not reach its loss on these rows")

@@ -14,6 +14,13 @@ from onnx_ski.training.examples import Examples
 SAYS = 0.01, 1.0
 # From a ridge that leaves the host as it is, to one that lets exact rules overrule it.
 RIDGES = tuple(4.0**power for power in range(5, -5, -1))
+# Past this many scores a fit is in single precision, which halves its memory. Below, it is not,
+# since that stalls early on a clean split.
+_WIDE = 2**22
+# Rounding can leave the products of repeated features with no Cholesky factor, without this.
+_JITTER = 1e-6
+# scipy's own tolerance takes half as many steps again, to gain far less than a nat.
+_TOLERANCE = 1e-6
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -73,22 +80,18 @@ def fit(
 ) -> Linear:
     """Minimise the summed loss, plus `ridge` / 2 times the squared distance from `centre`."""
     size, middle, width = unit(examples, point), pivot(examples), examples.task.width
-    # Single precision halves the memory of a wide head, and stalls early on a clean split.
-    dtype = np.float32 if examples.scores.size > 2**22 else np.float64
+    dtype = np.float32 if examples.scores.size > _WIDE else np.float64
     centre = np.broadcast_to(centre, (features.shape[1], width))
     features, host = features.astype(dtype, copy=False), examples.scores - middle.astype(dtype)
     # The bias is held only as much as a class with a handful of rows needs.
     ridges = np.append(np.full(features.shape[1] - 1, ridge), min(ridge, 1.0))[:, None]
-    # L-BFGS works in coordinates in which the loss is about round. A logit's curvature is at most
-    # a quarter, and far less on rows that are clearly right.
-    curvature = 1.0 if examples.task.gives_values else 0.05
+    # L-BFGS works in coordinates in which the loss is about round.
     root = np.linalg.cholesky(
-        curvature * (features.T @ features).astype(np.float64)
-        + np.diag(ridges[:, 0] * 1.001 + 1e-6 * len(features))
+        (features.T @ features).astype(np.float64) + np.diag(ridges[:, 0] + _JITTER * len(features))
     ).T
     inverse, step = (
         np.linalg.inv(root),
-        1 / np.sqrt(1 + curvature * np.sum(np.var(host, axis=0) / size**2) * len(host) / width),
+        1 / np.sqrt(1 + np.sum(np.var(host, axis=0) / size**2) * len(host) / width),
     )
 
     def unpacked(x: Array) -> tuple[float, Array]:
@@ -108,7 +111,7 @@ def fit(
         total = losses.sum(dtype=np.float64) + (ridges * change**2).sum() / 2
         return total, np.append(np.vdot(slopes, host) * step, gradient)
 
-    say, weights = start or Linear(says[1] if says[1] < 1 else 1.0, centre + 0.0)
+    say, weights = start or Linear(min(says[1], 1.0), centre + 0.0)
     change = weights - centre
     change[-1] -= (1 - say) * middle * bool(start)
     first = np.append(say / step, root @ (change / size))
@@ -121,7 +124,7 @@ def fit(
             jac=True,
             method="L-BFGS-B",
             bounds=optimize.Bounds(lows, highs),
-            options={"maxiter": 200, "ftol": 1e-6, "gtol": 1e-3},
+            options={"ftol": _TOLERANCE},
         )
     say, change = unpacked(found.x)
     weights = centre + change * size

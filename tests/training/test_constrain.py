@@ -1,5 +1,7 @@
 """KILL, the semantic loss and KBANN."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -167,3 +169,57 @@ def test_kbann_has_links_of_omega_and_trains_beyond_its_rules():
     labels = ((ROWS[:, 0] > 0) & (ROWS[:, 1] <= 0) & (ROWS[:, 2] > -0.5)) * 1
     training = onnx_ski.finetune(network, (ROWS[:1000], labels[:1000])).training
     assert training.before.accuracy < 0.94 < 0.97 < training.after.accuracy
+
+
+def test_unlabelled_rows_teach_a_separate_label_what_few_labels_cannot():
+    labels = np.column_stack([LABELS, ROWS[:, 2] > 0])
+    rules = ":- features([A, B, C, D]), classes([same, up]).\nclass(same) :- A * B > 0."
+    few, host = (ROWS[:40], labels[:40]), dense((4, 32, 2), "Sigmoid")
+    plain, taught = [
+        scores(model, ROWS[8000:])[LABELS[8000:] == 1, 0]
+        for model in (
+            onnx_ski.finetune(host, few, train="all", epochs=60, learning_rate=0.02),
+            onnx_ski.constrain(
+                host, rules, few, unlabelled=ROWS[40:3000], epochs=60, learning_rate=0.02
+            ),
+        )
+    ]
+    assert (taught < 0.5).mean() < (plain < 0.5).mean() / 2
+
+
+def test_a_relation_in_the_loss_makes_answers_coherent_and_adds_no_node():
+    dog = (ROWS[:, 0] > 0) & (ROWS[:, 1] > 0)
+    labels = np.column_stack([dog | (ROWS[:, 2] > 1), dog]) * 1
+    rules = ":- classes([animal, dog]).\nalways(animal) :- predicted(dog)."
+    few, host = (ROWS[:40], labels[:40]), dense((4, 32, 2), "Sigmoid")
+    plain = onnx_ski.finetune(host, few, train="all", epochs=30, learning_rate=0.02)
+    taught = onnx_ski.constrain(
+        host, rules, few, unlabelled=ROWS[40:3000], epochs=30, learning_rate=0.02
+    )
+    before, after = [
+        (scores(model, ROWS[8000:]) * [-1, 1] + [1, 0]).prod(axis=1).mean()
+        for model in (plain, taught)
+    ]
+    assert after < 0.7 * before
+    assert list(taught.model.graph.node) == list(host.graph.node)
+
+
+def test_the_loss_of_relations_is_less_the_log_of_the_probability_that_all_are_met(monkeypatch):
+    rules = (
+        ":- features([A, B, C, D]), classes([a, b, c]), at_least(1, [a, b, c]).\n"
+        "always(a) :- predicted(b).\nnever(c) :- predicted(a), A > 0."
+    )
+    host, rows, losses, evaluate = dense(last="Sigmoid"), ROWS[:50], {}, OrtEngine.evaluate
+
+    def first_losses(engine, picked):
+        losses.setdefault("all", evaluate(engine, np.arange(50))[0].ravel())
+        return evaluate(engine, picked)
+
+    monkeypatch.setattr(OrtEngine, "evaluate", first_losses)
+    onnx_ski.constrain(host, rules, (rows, np.tile([1, 0, 0], (50, 1))), epochs=1)
+    shares, allowed = scores(host, rows), 0
+    for a, b, c in itertools.product([False, True], repeat=3):
+        is_met = (a or b or c) & (a or not b) & ~((a and c) & (rows[:, 0] > 0))
+        allowed += is_met * np.where([a, b, c], shares, 1 - shares).prod(axis=1)
+    supervised = -np.log(np.where([1, 0, 0], shares, 1 - shares)).sum(axis=1)
+    np.testing.assert_allclose(losses["all"], supervised - np.log(allowed), rtol=1e-4)
