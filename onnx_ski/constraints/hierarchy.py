@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_ski.constraints.logits import number
 from onnx_ski.constraints.relations import Variable
 from onnx_ski.graph.emitter import Emitter, indices
 
@@ -91,7 +92,7 @@ def switched_on(
             gain = emit.op("Min", gain, above)
         settled.add(gain, level)
     block, rows = settled.pool(labels)
-    is_on = emit.op("Greater", block, np.zeros((), np.float32))
+    is_on = emit.op("Greater", block, number(0))
     return emit.op("Gather", is_on, indices(*[rows[label] for label in labels]))
 
 

@@ -19,7 +19,8 @@ _NUDGE = 0.008
 
 
 def number(value: float) -> Array:
-    return np.array(value, np.float32)
+    """With a block's two axes. On a lone answer, a bare scalar sends onnxruntime row by row."""
+    return np.full((1, 1), value, np.float32)
 
 
 class Side(NamedTuple):
@@ -58,8 +59,7 @@ class Logits:
     def _cuts(self, head: int, columns: Sequence[int]) -> Array:
         task = self.sides[head].task
         cuts = np.broadcast_to(task.cuts, task.width)[columns, None].astype(np.float32)
-        # One number for all rows is several times faster to broadcast over a small batch.
-        return cuts[0] if (cuts == cuts[0]).all() else cuts
+        return cuts[:1] if (cuts == cuts[0]).all() else cuts
 
     def _picked(self, head: int, columns: Sequence[int]) -> str:
         return picked(self.emit, self.blocks[head], columns, self.sides[head].task.width)
@@ -71,7 +71,8 @@ class Logits:
             dtype, cuts = self.sides[head].guarding.dtype, self._cuts(head, columns)
             block = emit.cast(self._picked(head, columns), dtype, "float32")
             blocks.append(emit.op("Sub", block, cuts) if cuts.any() else block)
-        return emit.instead_of_nan(joined(emit, blocks), 0, "float32")
+        block = joined(emit, blocks)
+        return emit.op("Where", emit.is_nan(block), number(0), block)
 
     def switch(
         self, switches: Sequence[Variable], margins: str, is_on: str, is_possible: str | None

@@ -40,7 +40,7 @@ def build(patch: Patch) -> Built:
     scoring = Scoring(patch)
     emit, guarded = scoring.emit, guard(scoring)
     emit.scope, emit.doc = "", ""
-    logits = [_unpadded(scoring, index, own) for index, own in enumerate(guarded.logits)]
+    logits = guarded.logits
     scoring.answers = lambda index: _answers(scoring, host.heads[index], logits[index])
     outputs = _added_outputs(scoring)
     names = [given.name for given in (*theory.schema.side_inputs, *outputs)]
@@ -56,15 +56,6 @@ def build(patch: Patch) -> Built:
     model, undo = scoring.splice.finish(theory.schema.side_inputs, outputs)
     write_record(model.proto, patch, undo, tables_in(emit, theory))
     return Built(model, guarded.is_exact)
-
-
-def _unpadded(scoring: Scoring, index: int, logits: str) -> str:
-    """Give padding the host's own logits."""
-    emit, mask = scoring.emit, scoring.patch.theory.schema.mask
-    if not (mask and scoring.heads[index].has_positions) or logits == scoring.before[index]:
-        return logits
-    is_real = emit.reshape(emit.cast(mask.tensor, mask.dtype, bool), 0, -1, 1)
-    return emit.op("Where", is_real, logits, scoring.before[index])
 
 
 def _answers(scoring: Scoring, head: Head, logits: str) -> str:

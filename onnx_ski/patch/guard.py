@@ -14,6 +14,7 @@ from onnx_ski.constraints.relations import Relations
 from onnx_ski.constraints.repair import Repair
 from onnx_ski.errors import ModelError
 from onnx_ski.graph.emitter import indices
+from onnx_ski.host.head import Head
 from onnx_ski.patch.scoring import Scoring, as_block, from_block
 from onnx_ski.tasks.exclusive import Exclusive
 from onnx_ski.tasks.task import Guarding
@@ -46,12 +47,9 @@ def _guarding(scoring: Scoring, index: int) -> Guarding:
 
 def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
     emit, theory, heads = scoring.emit, scoring.patch.theory, scoring.heads
-    emit.scope, related = "guard/", any(map(theory.is_relation, theory.rules))
-    guardings = [_guarding(scoring, index) for index in range(len(heads))]
-    if not related:
-        return Guarded(
-            [_alone(scoring, g, logits) for g, logits in zip(guardings, scoring.logits)], []
-        )
+    emit.scope, guardings = "guard/", [_guarding(scoring, index) for index in range(len(heads))]
+    if not any(map(theory.is_relation, theory.rules)):
+        return Guarded([_alone(scoring, guarding) for guarding in guardings], [])
     if len({head.has_positions for head in heads}) > 1:
         raise ModelError("rules between answers need heads that all have positions, or none.")
     blocks = [as_block(emit, head, logits) for head, logits in zip(heads, scoring.logits)]
@@ -64,7 +62,7 @@ def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
 
     if heads[0].task.gives_values:
         blocks, possible = _repaired(scoring, guardings, blocks, asks_possible)
-        found = Guarded(on_inputs(blocks), possible)
+        blocks, is_exact = on_inputs(blocks), True
     else:
         parts = relation_parts(scoring)
         sides = [
@@ -72,12 +70,22 @@ def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
             for h, g in zip(heads, guardings)
         ]
         decoder = Decoder(sides, on_inputs(blocks), heads[0].has_positions)
-        found = Guarded(
-            decoder.decode(parts), decoder.possible, all(tree.is_tree for tree in parts.hierarchies)
-        )
-    return found._replace(
-        logits=[from_block(emit, head, block) for head, block in zip(heads, found.logits)]
-    )
+        blocks, possible = decoder.decode(parts), decoder.possible
+        is_exact = all(tree.is_tree for tree in parts.hierarchies)
+    logits = [
+        _unpadded(scoring, head, from_block(emit, head, block), before)
+        for head, block, before in zip(heads, blocks, scoring.before)
+    ]
+    return Guarded(logits, possible, is_exact)
+
+
+def _unpadded(scoring: Scoring, head: Head, logits: str, before: str) -> str:
+    """Give padding the host's own logits."""
+    emit, mask = scoring.emit, scoring.patch.theory.schema.mask
+    if not (mask and head.has_positions) or logits == before:
+        return logits
+    is_real = emit.reshape(emit.cast(mask.tensor, mask.dtype, bool), 0, -1, 1)
+    return emit.op("Where", is_real, logits, before)
 
 
 def relation_parts(scoring: Scoring) -> Parts:
@@ -133,28 +141,34 @@ def _repaired(
     return moved, [repair.possible()] if asks_possible else []
 
 
-def _alone(scoring: Scoring, guarding: Guarding, logits: str) -> str:
+def _alone(scoring: Scoring, guarding: Guarding) -> str:
+    """Guard a head that no rule ties to another."""
+    emit, index = scoring.emit, guarding.head
+    head, logits, before = scoring.heads[index], scoring.logits[index], scoring.before[index]
+    rules, task = guarding.theory.about(index, *GUARANTEED), head.task
+    if not rules:
+        return _unpadded(scoring, head, logits, before)
+    columns = sorted({guarding.theory.column(rule) or 0 for rule in rules})
+    is_wide = task.width > max(_WIDE, 8 * len(columns))
+    is_sparse = is_wide and isinstance(task, Exclusive) and task.is_open and emit.opset >= 11
+    if is_sparse and all(rule.value is None for rule in rules):
+        return _sparse(scoring, guarding, columns, _unpadded(scoring, head, logits, before))
+    block = task.guard(guarding, as_block(emit, head, logits))
+    return _unpadded(scoring, head, from_block(emit, head, block), before)
+
+
+def _sparse(scoring: Scoring, guarding: Guarding, columns: list[int], logits: str) -> str:
+    """Guard just these columns. One more stands for the others, by holding the largest's size."""
     emit, head, theory = scoring.emit, scoring.heads[guarding.head], guarding.theory
-    if not (rules := theory.about(guarding.head, *GUARANTEED)):
-        return logits
-    task, columns = head.task, sorted({theory.column(rule) or 0 for rule in rules})
-    is_sparse = (
-        isinstance(task, Exclusive) and task.is_open and task.width > max(_WIDE, 8 * len(columns))
-    )
-    if not is_sparse or emit.opset < 11 or any(rule.value is not None for rule in rules):
-        return from_block(emit, head, task.guard(guarding, as_block(emit, head, logits)))
-    # One more column stands for all the others, by holding the size of the largest.
-    axis, places = 1 + head.has_positions, {column: place for place, column in enumerate(columns)}
+    axis, count = 1 + head.has_positions, len(columns)
     high, low = [emit.reduce(op, logits, [axis], keep=True) for op in ("ReduceMax", "ReduceMin")]
-    named = emit.op("Gather", logits, indices(*columns), axis=axis)
+    where = emit.spread(indices(*columns), high)
+    named = emit.op("GatherElements", logits, where, axis=axis)
     few = emit.op("Concat", named, emit.op("Max", high, emit.op("Neg", low)), axis=axis)
-    own = {r.label or "": Place(guarding.head, places[theory.column(r) or 0]) for r in rules}
-    smaller = replace(task, classes=Classes(len(columns) + 1), width=len(columns) + 1)
-    block = smaller.guard(
-        guarding._replace(theory=replace(theory, places={**theory.places, **own})),
-        as_block(emit, head, few),
-    )
-    moved = from_block(emit, head, emit.slice(block, 0, len(columns), 0))
-    return emit.op(
-        "ScatterElements", logits, emit.spread(indices(*columns), moved), moved, axis=axis
-    )
+    rows = {Place(guarding.head, c): Place(guarding.head, row) for row, c in enumerate(columns)}
+    places = {label: rows.get(place, place) for label, place in theory.places.items()}
+    smaller = replace(head.task, classes=Classes(count + 1), width=count + 1)
+    narrowed = guarding._replace(theory=replace(theory, places=places))
+    block = smaller.guard(narrowed, as_block(emit, head, few))
+    moved = _unpadded(scoring, head, from_block(emit, head, emit.slice(block, 0, count, 0)), named)
+    return emit.op("ScatterElements", logits, where, moved, axis=axis)
