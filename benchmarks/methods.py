@@ -30,7 +30,7 @@ def accuracies(name: str, task: tasks.Task, count: int, seed: int) -> list[float
     plain = onnx_ski.finetune(start, data, train="all", **settings)
     results = (
         plain,
-        onnx_ski.inject(plain, task.rules, data=data, seed=seed),
+        onnx_ski.inject(plain, task.rules, data=data, seen=True, seed=seed),
         onnx_ski.constrain(start, task.rules, data, method="kill", **settings),
         onnx_ski.constrain(start, task.rules, data, unlabelled=unlabelled, **settings),
         onnx_ski.finetune(onnx_ski.compile(task.rules, logic="kbann"), data, seed=seed),
