@@ -53,25 +53,33 @@ def run_shell(cli, text):
             script = (ROOT / line.split()[1]).read_text(encoding="utf-8")
             assert all(f'"{option}"' in script for option in re.findall(r"--[\w-]+", line))
         else:
-            assert line.startswith(("pip install", "pytest"))
+            assert line.startswith(("python3 -m venv", ". .venv/", "pip install", "pytest"))
     return output
+
+
+def take_rules(text, rest_of_page):
+    """A file that is named on its first line is tried by the commands after it."""
+    if not (named := re.match(r"% (\S+\.pl)\n", text)):
+        assert not onnx_ski.check(text).findings
+        return
+    assert named[1] in rest_of_page
+    if named[1].startswith("rules/"):
+        assert (ROOT / named[1]).read_text(encoding="utf-8").endswith(text[named.end() :])
+    else:
+        Path(named[1]).write_text(text, encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, cli):
-    blocks, names, output = (
-        re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M),
-        {},
-        "",
-    )
+    source, names, output = page.read_text(encoding="utf-8"), {}, ""
+    blocks = list(re.finditer(r"^```(\w*) ?(\S*)\n(.*?)^```", source, re.S | re.M))
     assert blocks or page.name == "architecture.md"
-    for language, text in blocks:
+    for block in blocks:
+        language, name, text = block.groups()
         if language == "prolog":
-            assert not [
-                found for found in onnx_ski.check(text).findings if found.fault != "conflict"
-            ]
-            if named := re.match(r"% (\S+\.pl)\n", text):
-                Path(named[1]).write_text(text, encoding="utf-8")
+            take_rules(text, source[block.end() :])
+        elif language == "csv":
+            Path(name).write_text(text, encoding="utf-8")
         elif language == "console":
             for command, *expected in (
                 part.splitlines() for part in re.split(r"^\$ ", text, flags=re.M)[1:]
@@ -86,7 +94,7 @@ def test_a_page_runs_from_top_to_bottom(page, cli):
             assert_shown(text.splitlines(), output)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(
         r"\]\(([^)#]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")
@@ -98,6 +106,18 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    starts = [
+        f"{stage}/{name}"
+        for stage, files in re.findall(r"^\| `(\w+)` \|.*\| (`.*\.py`) \|$", page, re.M)
+        for name in re.findall(r"[\w.]+", files)
+    ]
+    named = [*starts, *re.findall(r"`(\w+/\w+\.py)`", page)]
+    assert len(named) > len(starts) > 15
+    assert not [n for n in named if not ((ROOT / n).exists() or (ROOT / "onnx_ski" / n).exists())]
 
 
 def test_the_readme_shows_the_bundled_loan_rules():
