@@ -1,1 +1,1 @@
-"""The public functions, one for each command. Only this package composes the stages."""
+"""The public functions, one for each command: open the arguments, call the stages, write."""

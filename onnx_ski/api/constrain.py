@@ -55,13 +55,12 @@ def constrain(
         )
     graph, program = opened.graph(), file.program
     heads = read_heads(graph, program, asked_in(descent))
-    host = named_by_header(graph, heads, program, data, descent) or host_of(
-        graph, heads, program, features_in(descent)
-    )
+    named = named_by_header(graph, heads, program, data, descent)
+    host = named or host_of(graph, heads, program, features_in(descent))
     patch = patch_of(host, program, Choices(positional=positional), file.context)
     refuse_unfit(patch, method)
 
-    rows, extra = read_rows(patch, data, descent, tests_header=False), None
+    rows, extra = read_rows(patch, data, descent, bool(named), trains_all=True), None
     warn_of_rules(patch, program, rows)
     if unlabelled is not None:
         extra = Dataset(

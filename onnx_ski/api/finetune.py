@@ -57,7 +57,7 @@ def finetune(
     scope = train or ("all" if logic else "rules")
 
     patch, is_by_header = _bound(subject, data, tuning)
-    rows = read_rows(patch, data, tuning, is_by_header and scope != "all")
+    rows = read_rows(patch, data, tuning, is_by_header, trains_all=scope == "all")
     outcomes = finetune_patch(patch, rows, scope, tuning)
     patch = outcomes[-1].patch
     tuned = build(patch).model if opened.record else as_given(patch.host.graph.model)

@@ -82,7 +82,7 @@ def refuse_untrained_reading(patch: Patch) -> None:
         )
 
 
-def refuse_scrambled(host: Host, rows: Batch) -> None:
+def refuse_scrambled(host: Host, rows: Batch, may_be_untrained: bool = False) -> None:
     """Under a wrong order, the host knows nothing, or does better with two columns swapped."""
     sample, task = (
         rows.part(np.random.default_rng(0).permutation(len(rows.rows))[:_TESTED_ROWS]),
@@ -115,7 +115,7 @@ def refuse_scrambled(host: Host, rows: Batch) -> None:
                 "so the header's "
                 f"order is probably not the model's. {NAME_THE_FEATURES}"
             )
-    if is_at_chance(task, given, labels):
+    if not may_be_untrained and is_at_chance(task, given, labels):
         raise DataError(
             "the model does no better than chance on these data, so the header's order is probably "
             f"not the model's. {NAME_THE_FEATURES}"

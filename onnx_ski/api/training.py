@@ -61,11 +61,13 @@ class Trained(Made):
     training: Training
 
 
-def read_rows(patch: Patch, data: Data, reading: Reading, tests_header: bool) -> Batch:
+def read_rows(
+    patch: Patch, data: Data, reading: Reading, tests_header: bool, trains_all: bool = False
+) -> Batch:
     refuse_random(patch.host.graph)
     rows = Dataset(patch.host, patch.theory, data, reading, "required").whole()
     if tests_header:
-        refuse_scrambled(patch.host, rows)
+        refuse_scrambled(patch.host, rows, may_be_untrained=trains_all)
     return rows
 
 

@@ -35,6 +35,10 @@ def test_a_header_is_refused_if_the_host_does_better_with_two_columns_swapped():
     assert onnx_ski.inject(MODELS / "loan.onnx", rules, data=LOANS).binding == {"Age": "X[0]"}
     with pytest.raises(DataError, match="better with Sanctioned and Age swapped"):
         onnx_ski.inject(MODELS / "loan.onnx", rules, data=LOANS[swapped])
+    with pytest.raises(DataError, match="better with Sanctioned and Age swapped"):
+        onnx_ski.constrain(MODELS / "loan.onnx", rules, LOANS[swapped])
+    with pytest.raises(DataError, match="better with Sanctioned and Age swapped"):
+        onnx_ski.finetune(MODELS / "loan.onnx", LOANS[swapped], train="all", classes="deny,approve")
 
 
 def test_of_two_columns_that_could_be_the_label_the_one_with_class_names_is():
