@@ -15,7 +15,7 @@ from onnx_ski.circuit.operations import Array, Stage
 from onnx_ski.circuit.theory import GUARANTEED, Rule
 from onnx_ski.errors import ModelError, counted, listing
 from onnx_ski.graph.cut import cut
-from onnx_ski.graph.index import Graph
+from onnx_ski.graph.index import Graph, attribute
 from onnx_ski.graph.model import Model
 from onnx_ski.graph.save import checker_fault
 from onnx_ski.host.head import Head
@@ -70,6 +70,19 @@ def _require(condition: object, fault: str) -> None:
         )
 
 
+def _vocabulary(graph: Graph, name: str) -> int:
+    """Give the length of the shortest embedding that an input indexes, or 0 if there is none."""
+    shapes = [
+        graph.shape(node.input[0])
+        for node in graph.nodes
+        if node.op_type == "Gather"
+        and node.input[0] in graph.stored
+        and not attribute(node, "axis", 0)
+        and graph.has_values_of(node.input[1], name)
+    ]
+    return min((shape[0] or 0 for shape in shapes if shape), default=0)
+
+
 class _Trial:
     def __init__(self, patch: Patch, model: Model) -> None:
         self.patch, self.theory, self.graph = patch, patch.theory, patch.host.graph
@@ -109,6 +122,10 @@ class _Trial:
                 if is_float
                 else np.full(shape, "" if given.dtype == "object" else 1, given.dtype)
             )
+            # On one token throughout, a tagger would never break a rule between neighbours.
+            if "int" in given.dtype and (count := _vocabulary(self.graph, given.name)):
+                count = min(count, np.iinfo(given.dtype).max)
+                feeds[given.name] = self.random.integers(count, size=shape).astype(given.dtype)
         self.maker.scatter(feeds)
         place(feeds, aims)
         if (mask := self.theory.schema.mask) and mask.tensor in feeds and self.size > 8:

@@ -105,3 +105,8 @@ def test_a_printed_command_has_only_quotes_that_cmd_exe_knows():
         command("evaluate", "my models/a.onnx", "--against", "b&c.onnx")
         == 'onnx-ski evaluate "my models/a.onnx" --against "b&c.onnx"'
     )
+
+
+def test_a_tagger_is_verified_on_tokens_that_make_its_rules_act():
+    patched = onnx_ski.inject(MODELS / "tagger.onnx", MODELS.parent / "rules/tagger.pl")
+    assert int(patched.verified[1].removeprefix("guarantees kept on the ").split()[0]) > 50
