@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx_ski.circuit.operations import Node
+from onnx_ski.constraints import satisfiability
 from onnx_ski.constraints.chain import Chain, compile_chain
 from onnx_ski.constraints.diagram import TooLarge
 from onnx_ski.constraints.hierarchy import Hierarchy, hierarchy_of
-from onnx_ski.constraints.relations import Relation, Relations
+from onnx_ski.constraints.relations import Relation, Relations, Variable
 from onnx_ski.constraints.stages import Stage, compile_group
 from onnx_ski.limits import room_to_compile
 
@@ -41,23 +42,29 @@ def _add(
 ) -> None:
     if any(offset for relation in group for _, offset in relation.reads):
         parts.chains.append(compile_chain(relations, group, real()))
+        satisfiability.check_chain(relations, group, real())
         return
-    ordered = _as_hierarchy(relations, group)
+    ordered = None
+    if links := _links(relations, group):
+        satisfiability.check_hierarchy(relations, group, links)
+        ordered = hierarchy_of(links)
     if ordered and ordered.is_tree:
         parts.hierarchies.append(ordered)
         return
     try:
         parts.diagrams.append(compile_group(relations, group))
+        satisfiability.check_diagram(relations, group)
     except TooLarge:
         if ordered is None:
             raise
         parts.hierarchies.append(ordered)
 
 
-def _as_hierarchy(relations: Relations, group: list[Relation]) -> Hierarchy | None:
-    implications = []
+def _links(relations: Relations, group: list[Relation]) -> list[tuple[Variable, Variable]]:
+    """Give each relation's child and parent, or nothing unless they are all of that kind."""
+    links = []
     for relation in group:
         if (pair := relations.implication(relation)) is None:
-            return None
-        implications.append(pair)
-    return hierarchy_of(implications)
+            return []
+        links.append(pair)
+    return links

@@ -60,11 +60,25 @@ class Relations:
     def __init__(self, circuit: Builder, theory: Theory, tasks: Sequence[Task]) -> None:
         self.circuit, self.theory, self.tasks = circuit, theory, tasks
         self._reads: dict[Node, frozenset[tuple[Variable, int]]] = {}
-        rules = [rule for rule in theory.rules if theory.is_relation(rule)]
-        self.all = [Relation(r, broken := self._broken(r), self._read_by(broken)) for r in rules]
+        self.all = [self._relation(rule) for rule in theory.rules if theory.is_relation(rule)]
+        self._on_inputs: dict[Variable, list[Rule]] = {}
+        for rule in theory.of_kind("always", "never"):
+            if rule.value is None and not theory.is_relation(rule):
+                self._on_inputs.setdefault(self.literal(rule.label or "")[0], []).append(rule)
 
     def groups(self) -> list[list[Relation]]:
         return connected(self.all, lambda relation: relation.variables)
+
+    def on_inputs(self, group: Sequence[Relation]) -> list[Relation]:
+        """Give the other guarantees about a group's variables, in the same form."""
+        variables = sorted(
+            {v for relation in group for v in relation.variables}, key=Variable.order
+        )
+        return [self._relation(rule) for v in variables for rule in self._on_inputs.get(v, ())]
+
+    def _relation(self, rule: Rule) -> Relation:
+        broken = self._broken(rule)
+        return Relation(rule, broken, self._read_by(broken))
 
     def _broken(self, rule: Rule) -> Node:
         circuit = self.circuit

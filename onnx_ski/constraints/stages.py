@@ -1,8 +1,8 @@
 """Compiles a group of relations to the answers that it allows, as a few layers of edges."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from onnx_ski.circuit.circuit import FALSE, TRUE
 from onnx_ski.circuit.operations import Node
@@ -14,6 +14,8 @@ from onnx_ski.errors import RuleError, listing
 # A stage decides as many variables at once as have at most this many joint values.
 _JOINT_VALUES = 16
 MOST_EDGES = 100_000
+
+T = TypeVar("T")
 
 
 class Condition(NamedTuple):
@@ -93,9 +95,7 @@ def compile_group(relations: Relations, group: Sequence[Relation]) -> list[Stage
         try:
             store, allowed, variables = compiled = _compiled(relations, group, order)
             if (root := store.all_of(allowed)) == store.false:
-                raise unsatisfiable(
-                    relations.theory, [r.rule for r in _conflicting(compiled, group)]
-                )
+                raise unsatisfiable(relations.theory, _conflicting(compiled, group))
             found.append(_staged(store, root, variables))
         except TooLarge:
             continue
@@ -106,12 +106,17 @@ def compile_group(relations: Relations, group: Sequence[Relation]) -> list[Stage
     )
 
 
-def _conflicting(compiled: _Compiled, group: Sequence[Relation]) -> list[Relation]:
-    """Leave out every relation that the contradiction can do without."""
-    store, allowed, _ = compiled
+def _conflicting(compiled: _Compiled, group: Sequence[Relation]) -> list[Rule]:
+    store, pairs = compiled.store, list(zip(group, compiled.allowed))
+    found = conflicting(pairs, lambda some: store.all_of([d for _, d in some]) == store.false)
+    return [relation.rule for relation, _ in found]
 
-    def minimal(kept: list[int], candidates: list[int]) -> list[int]:
-        if store.all_of([allowed[index] for index in kept]) == store.false:
+
+def conflicting(items: list[T], allow_nothing: Callable[[list[T]], bool]) -> list[T]:
+    """Leave out every item that the contradiction can do without, by halves."""
+
+    def minimal(kept: list[T], candidates: list[T]) -> list[T]:
+        if allow_nothing(kept):
             return []
         if len(candidates) == 1:
             return candidates
@@ -119,10 +124,7 @@ def _conflicting(compiled: _Compiled, group: Sequence[Relation]) -> list[Relatio
         needed = minimal(kept + early, late)
         return minimal(kept + needed, early) + needed
 
-    everything = list(range(len(group)))
-    return [
-        group[index] for index in min((minimal([], everything[::way]) for way in (1, -1)), key=len)
-    ]
+    return min((minimal([], items[::way]) for way in (1, -1)), key=len)
 
 
 def unsatisfiable(theory: Theory, conflicting: Sequence[Rule]) -> RuleError:

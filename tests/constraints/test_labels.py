@@ -235,3 +235,18 @@ def test_too_many_ties_between_labels_are_refused():
     rules = "\n".join(f"never(c{a}) :- predicted(c{b}), predicted(c{c})." for a, b, c in triples)
     with pytest.raises(RuleError, match="limit"):
         onnx_ski.inject(passing([count], "Sigmoid"), names(count) + rules)
+
+
+@pytest.mark.parametrize(
+    "link", ["always(c2) :- predicted(c1).", "always(c2) :- predicted(c1), \\+ predicted(c4)."]
+)
+def test_guarantees_with_no_condition_count_toward_a_conflict(link):
+    rules = [
+        "always(c0).",
+        "always(c1) :- predicted(c0).",
+        "always(c3) :- predicted(c0).",
+        link,
+        "never(c2). never(c4).",
+    ]
+    with pytest.raises(RuleError, match=r"satisfies the guarantees on lines 2, 3, 5, 6\b"):
+        onnx_ski.inject(passing([5], "Sigmoid"), names(5) + "\n".join(rules))

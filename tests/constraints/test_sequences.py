@@ -62,7 +62,14 @@ def test_decoding_gives_what_brute_force_gives(seed):
         random_transitions(random, width),
         tagger(width, ["Identity", "Softmax"][seed % 2], [11, 13, 17, 22, 9][seed % 5]),
     )
-    patched = onnx_ski.inject(host, written(transitions, width))
+    try:
+        patched = onnx_ski.inject(host, written(transitions, width))
+    except RuleError as error:
+        assert "no answer satisfies" in str(error)
+        for length in range(1, 6):
+            everything = np.array(list(itertools.product(range(width), repeat=length)))
+            assert not allowed(transitions, everything, np.full(length, 9)).any()
+        return
     for length in (1, 2, 6):
         scores, ids = (
             random.normal(size=(12, length, width)).astype(np.float32),
@@ -156,3 +163,24 @@ def test_predict_and_evaluate_go_by_position_and_skip_padding_and_ignored_labels
         1,
     )
     assert not onnx_ski.check(BIO).findings
+
+
+@pytest.mark.parametrize(
+    ("more", "lines"),
+    [
+        ("never(o) :- Ids = 3.\nalways(i) :- \\+ previous(true).", "2, 4"),
+        ("never(b).\nalways(i) :- \\+ next(true).", "2, 3, 4"),
+        ("never(o).\nnever(b) :- \\+ previous(predicted(i)).", "2, 3, 4"),
+    ],
+)
+def test_rules_that_allow_no_sequence_of_any_length_name_a_smallest_conflict(more, lines):
+    with pytest.raises(RuleError, match=f"satisfies the guarantees on lines {lines}\n"):
+        onnx_ski.inject(tagger(3), BIO + more)
+
+
+def test_rules_that_need_a_few_positions_are_kept_and_a_shorter_text_is_a_conflict():
+    patched = onnx_ski.inject(tagger(3), BIO + "always(i) :- \\+ next(true).")
+    rows = {"x": np.zeros((2, 2, 3)), "ids": np.ones((2, 2)), "attention_mask": np.tri(2)}
+    assert served(patched, **rows)["y"][1].argmax(axis=1).tolist() == [1, 2]
+    evaluation = onnx_ski.evaluate(patched, rows)
+    assert (evaluation.conflicts, evaluation.violations) == (1, 0)
