@@ -102,7 +102,12 @@ def check(
             checked,
             findings=checked.findings + survey.findings(),
             rows=survey.rows,
-            clauses=survey.tally.figures(),
+            # With no model, a clause that reads its scores or answers has nothing to count.
+            clauses=[
+                figures
+                for rule, figures in zip(survey.tally.firsts.values(), survey.tally.figures())
+                if model is not None or not patch.theory.circuit.types[rule.holds].stage
+            ],
         )
         if survey.confusion.any():
             checked = replace(

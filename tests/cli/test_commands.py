@@ -12,7 +12,7 @@ import sys
 import pytest
 
 import onnx_ski
-from tests.hosts import IRIS_CSV, IRIS_HEADER, IRIS_RULES, MLP
+from tests.hosts import IRIS_CLASSES, IRIS_CSV, IRIS_HEADER, IRIS_RULES, MLP
 
 
 @pytest.fixture
@@ -158,3 +158,14 @@ def test_a_command_that_reads_its_data_twice_says_each_thing_once(cli, files, tm
     (tmp_path / "bare.pl").write_text("class(setosa) :- PetalWidth < 0.7.")
     err = cli("check", "bare.pl", "--data", "rows.csv").err
     assert err == "Taking column 'Species' as the label.\n"
+
+
+def test_check_counts_a_clause_on_the_models_scores_only_with_the_model(cli, files, tmp_path):
+    rules = "never(0) :- PetalWidth > 1.\nnever(1) :- confidence > 0.\n"
+    (tmp_path / "sure.pl").write_text(IRIS_HEADER + IRIS_CLASSES + rules)
+    counts = [
+        [clause["holds"] for clause in json.loads(found.out)["clauses"]]
+        for more in ([], ["--model", "model.onnx"])
+        for found in [cli("check", "sure.pl", "--data", "rows.csv", "--json", *more)]
+    ]
+    assert counts == [[93], [93, 150]]
