@@ -21,6 +21,7 @@ _WIDE = 2**22
 _JITTER = 1e-6
 # scipy's own tolerance takes half as many steps again, to gain far less than a nat.
 _TOLERANCE = 1e-6
+_BLOCK = 2**19
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -94,6 +95,11 @@ def fit(
         1 / np.sqrt(1 + np.sum(np.var(host, axis=0) / size**2) * len(host) / width),
     )
 
+    # A block of rows at a time keeps the temporaries of a wide head small.
+    height = max(1, _BLOCK // width)
+    slices = [slice(at, at + height) for at in range(0, len(examples), height)]
+    blocks = [(rows, examples.part(rows)) for rows in slices]
+
     def unpacked(x: Array) -> tuple[float, Array]:
         return float(x[0] * step), inverse @ x[1:].reshape(-1, width)
 
@@ -101,15 +107,18 @@ def fit(
         say, change = unpacked(x)
         weights = centre + change * size
         weights[-1] += middle
-        scores = features @ weights.astype(dtype)
-        scores += say * host
-        logits, slope = examples.logits(scores)
-        losses, slopes = point.losses(examples, logits)
-        slopes = slopes.astype(dtype, copy=False)
-        slopes *= slope * point.gain
-        gradient = inverse.T @ ((features.T @ slopes) * size + ridges * change)
-        total = losses.sum(dtype=np.float64) + (ridges * change**2).sum() / 2
-        return total, np.append(np.vdot(slopes, host) * step, gradient)
+        total, by_say, by_weight = (ridges * change**2).sum() / 2, 0.0, ridges * change
+        for rows, part in blocks:
+            scores = features[rows] @ weights.astype(dtype)
+            scores += say * host[rows]
+            logits, slope = part.logits(scores)
+            losses, slopes = point.losses(part, logits)
+            slopes = slopes.astype(dtype, copy=False)
+            slopes *= slope * point.gain
+            total += losses.sum(dtype=np.float64)
+            by_say += float(np.vdot(slopes, host[rows]))
+            by_weight += (features[rows].T @ slopes) * size
+        return total, np.append(by_say * step, inverse.T @ by_weight)
 
     say, weights = start or Linear(min(says[1], 1.0), centre + 0.0)
     change = weights - centre
