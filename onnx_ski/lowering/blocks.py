@@ -24,9 +24,11 @@ _SPARE_ROWS = 24
 _IDLE_ROWS = 4
 _ONE_OPERAND = ("abs", "affine", "cast", "clip", "is_nan", "not", "ramp")
 # In a large group, each row meets this many constants at once, and is not copied for each.
+# A large reduction is first joined from this many parts, since onnxruntime reduces slowly.
 _FAN, _LARGE = 8, 256
 # Up to this many rows, it is worth emitting both schedules to see which takes fewer nodes.
 _SMALL = 3_000
+_JOINS = {("min", True): "And", ("max", True): "Or", ("min", False): "Min", ("max", False): "Max"}
 
 
 class Block(NamedTuple):
@@ -68,6 +70,8 @@ class Blocks:
         self._places: dict[Node, tuple[int, int]] = {}
         self._gathered: dict[tuple[Node | None, ...], str] = {}
         self._stacked: dict[tuple[int, ...], str] = {}
+        # Rows that are made only when read, and in the reader's order, which saves copying them.
+        self._deferred: dict[Node, Node] = {}
 
     def read_leaves(self, operands: Operands, sources: Sources, numbers: str) -> None:
         rows, emit = self.rows, self.emit
@@ -96,7 +100,9 @@ class Blocks:
         group.sort(key=lambda node: self._places.get(operands[node][0], (0, 0)))
         if op in kernels.REDUCTIONS:
             return self._reduce(group, [operands[node] for node in group])
-        if len(group) >= _LARGE and self._fan_out(group, operands):
+        if len(group) >= _LARGE and op == "affine":
+            return self._deferred.update(dict.fromkeys(group, group[0]))
+        if len(group) >= _LARGE and op in kernels.TESTS and self._fan_out(group, operands):
             return None
         if op in _ONE_OPERAND:
             sources = {operands[node][0]: node for node in group}
@@ -118,7 +124,7 @@ class Blocks:
         """Meet a few rows with many constants by broadcasting, if that is what the group does."""
         rows, first = self.rows, operands[group[0]]
         slots = [slot for slot, arg in enumerate(first) if rows.ops[arg] != "constant"]
-        if rows.ops[group[0]] not in ("affine", *kernels.TESTS) or len(slots) > 1 or rows.rank > 2:
+        if len(slots) > 1 or rows.rank > 2:
             return False
         by_source: dict[Node, list[Node]] = defaultdict(list)
         for node in group:
@@ -140,7 +146,7 @@ class Blocks:
             )
             for slot in range(len(first))
         ]
-        self._add(self.emit.reshape(self._operate(padded, tensors, _FAN), len(padded), -1), padded)
+        self._add(self.emit.reshape(self._operate(padded, tensors), len(padded), -1), padded)
         return True
 
     def _add(self, tensor: str, nodes: Sequence[Node | None]) -> None:
@@ -203,12 +209,23 @@ class Blocks:
     def _reduce(self, group: list[Node], stacks: list[tuple[Node, ...]]) -> None:
         emit, op, width = self.emit, self.rows.ops[group[0]], max(map(len, stacks))
         is_crisp = self.rows.dtypes[group[0]] == "bool"
-        stacks = [(*args, *args[:1] * (width - len(args))) for args in stacks]
-        if is_crisp and width <= (_FAN if len(group) >= _LARGE else 2):
-            self._pool([node for args in stacks for node in args])
-            joined, *rest = [self.gather(slot) for slot in zip(*stacks)]
-            for slot in rest:
-                joined = emit.op("And" if op == "min" else "Or", joined, slot)
+        reduce = emit.connect if is_crisp else emit.reduce
+        is_large = op != "sum" and len(group) * width >= _LARGE
+        parts = min(width, _FAN) if is_large else 2 if is_crisp and width == 2 else 1
+        depth = -(-width // parts)
+        stacks = [(*args, *args[:1] * (parts * depth - len(args))) for args in stacks]
+        if parts > 1:
+            if made := [node for args in stacks for node in args if node not in self._deferred]:
+                self._pool(made)
+            columns, joined = list(zip(*stacks)), ""
+            for at in range(0, len(columns), depth):
+                part = self.gather([node for column in columns[at : at + depth] for node in column])
+                joined = emit.op(_JOINS[op, is_crisp], joined, part) if joined else part
+            if depth > 1:
+                stacked = emit.op(
+                    "Gather", joined, np.arange(depth * len(group)).reshape(depth, -1).T
+                )
+                joined = reduce(kernels.REDUCTIONS[op], stacked, [1])
             return self._add(joined, group)
         # onnxruntime takes a slow path for a lone stack, so a short one is quicker twice.
         is_lone = len(group) == 1 and width <= _IDLE_ROWS
@@ -218,15 +235,14 @@ class Blocks:
             self._stacked[key] = emit.op(
                 "Gather", tensor, np.array(positions, np.int64).reshape(-1, width)
             )
-        reduce = emit.connect if is_crisp else emit.reduce
         reduced = reduce(kernels.REDUCTIONS[op], self._stacked[key], [1])
         return self._add(reduced, [*group, *[None] * is_lone])
 
-    def _operate(self, group: list[Node], tensors: list[str], fan: int = 0) -> str:
+    def _operate(self, group: list[Node], tensors: list[str]) -> str:
         rows, node = self.rows, group[0]
         if rows.ops[node] == "affine":
             slopes, shifts = [
-                self._column(x, rows.dtypes[node], fan) for x in zip(*[rows.data[n] for n in group])
+                self._column(x, rows.dtypes[node]) for x in zip(*[rows.data[n] for n in group])
             ]
             return kernels.affine(self.emit, tensors[0], slopes, shifts)
         types = self._source(node), rows.dtypes[node]
@@ -244,15 +260,25 @@ class Blocks:
                 self._gathered[key] = self.emit.op("Gather", tensor, np.array(positions, np.int64))
         return self._gathered[key]
 
+    def _make_deferred(self, nodes: Sequence[Node]) -> None:
+        groups: dict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            if node in self._deferred:
+                groups[self._deferred[node]].append(node)
+        # Making some rows again is quicker than fetching them from where another reader had them.
+        for own in [own for own in groups.values() if not self._places.keys() >= set(own)]:
+            self._add(self._operate(own, [self.gather([self.rows.args[n][0] for n in own])]), own)
+
     def _pool(self, nodes: Sequence[Node]) -> tuple[str, list[int]]:
         """Find or make one tensor that holds all the nodes, and give their places in it."""
+        self._make_deferred(nodes)
         needed: dict[int, list[Node]] = defaultdict(list)
         for node in dict.fromkeys(nodes):
             needed[self._places[node][0]].append(node)
         if len(needed) > 1:
             parts = [
                 Block(self.gather(part), tuple(part))
-                if len(self._blocks[index].nodes) - len(part) > _SPARE_ROWS
+                if len(self._blocks[index].nodes) - len(part) > max(_SPARE_ROWS, len(part))
                 else self._blocks[index]
                 for index, part in needed.items()
             ]

@@ -69,7 +69,8 @@ def test_a_table_is_stored_once_and_opens_without_its_file(cli):
         "never(a) :- t(F).\nnever(b) :- t(G).\n:- side_input(G).",
     )
     Path("t.csv").unlink()
-    assert patched.bytes[1] < 100_000 * 13
+    # Eight bytes of key and sixteen of buckets, and not twice that for the two clauses.
+    assert patched.bytes[1] < 100_000 * 25
     rows = {"x": np.zeros((3, 3)), "F": np.array([[3], [2], [1]]), "G": np.array([[1], [6], [1]])}
     assert [clause.holds for clause in onnx_ski.evaluate(patched, rows).clauses] == [1, 1]
     (reason,) = onnx_ski.predict(patched, rows, explain=True).explanations[1].reasons
