@@ -26,7 +26,10 @@ class RowMaker:
     def __init__(self, theory: Theory) -> None:
         self.circuit, self.schema = theory.circuit, theory.schema
         self.random, self._pick = np.random.default_rng(0), Random(0)
-        self._features = {column: f for f in self.schema.features for column in f.sources}
+        self._positions: dict[Column, list[int]] = defaultdict(list)
+        for position, feature in enumerate(self.schema.features):
+            for column in feature.sources:
+                self._positions[column].append(position)
         self._near: dict[Column, list[Any]] = defaultdict(list)
         circuit = self.circuit
         for op, args, data in zip(circuit.ops, circuit.args, circuit.data):
@@ -115,6 +118,22 @@ class RowMaker:
             found.setdefault((column, at), self._within(column, low, high))
         return found
 
+    def shown(
+        self, feeds: Mapping[str, Array], row: int, columns: Sequence[Column]
+    ) -> dict[str, str]:
+        """Spell out one row's values for the features that have these columns."""
+        found = {}
+        for position in sorted({at for column in columns for at in self._positions[column]}):
+            feature = self.schema.features[position]
+            read = feature.columns if feature.is_text else feature.reads
+            if values := [
+                _cells(feeds, c)[row].flat[-1] if c.along else _cells(feeds, c)[row]
+                for c in read
+                if c.tensor in feeds
+            ]:
+                found[feature.name or f"column {position + 1}"] = _spelt(feature, values)
+        return found
+
     def _narrow(
         self, ranges: dict[tuple[Column, int], list[float]], op: str, sides: Sequence[Node], at: int
     ) -> None:
@@ -156,7 +175,7 @@ class RowMaker:
             return []
         column = circuit.data[subject]
         if op == "holds":
-            feature = self._features.get(column)
+            feature = next((self.schema.features[at] for at in self._positions[column][-1:]), None)
             others = feature.reads if wanted and feature and feature.encoding == "one_hot" else ()
             return [*[(other, 0) for other in others], (column, int(wanted))]
         if (
@@ -211,22 +230,6 @@ def place(feeds: Mapping[str, Array], aims: Sequence[Aim]) -> None:
                     # Every other row has its aim at the very end, where `last` looks.
                     spot = (at - MIDDLE - 1) if row % 2 else at
                     cells[(row, spot % cells.shape[1]) if column.along else row] = value
-
-
-def shown(
-    theory: Theory, feeds: Mapping[str, Array], row: int, columns: Sequence[Column]
-) -> dict[str, str]:
-    """Spell out one row's values for the features that have these columns."""
-    found, wanted = {}, set(columns)
-    for position, feature in enumerate(theory.schema.features, 1):
-        if own := [
-            c
-            for c in (feature.columns if feature.is_text else feature.reads)
-            if c.tensor in feeds and wanted & feature.sources
-        ]:
-            values = [np.ravel(_cells(feeds, column)[row])[-1] for column in own]
-            found[feature.name or f"column {position}"] = _spelt(feature, values)
-    return found
 
 
 def _spelt(feature: Feature, values: list[Any]) -> str:

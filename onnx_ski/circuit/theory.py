@@ -98,6 +98,10 @@ class Theory:
     def column(self, rule: Rule) -> int | None:
         return self.places[rule.label or ""].column if rule.label in self.places else None
 
+    def place(self, rule: Rule) -> tuple[int, object]:
+        """A rule's head, and what it is about there: a column, or else just its label."""
+        return self.places.get(rule.label or "", (0, rule.label))
+
     def is_relation(self, rule: Rule) -> bool:
         """Whether a guarantee ties answers to each other, and not to the inputs alone."""
         return rule.kind in REQUIREMENTS or self.circuit.types[rule.holds].stage == Stage.ANSWERS
