@@ -1,5 +1,7 @@
 """Random clauses over 100 features, and the baseline that gives each operator a node of its own."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
@@ -23,13 +25,14 @@ def random_clauses(count: int, seed: int) -> list[Clause]:
     return [(1 + index % (CLASSES - 1), list(zip(*parts))) for index, parts in enumerate(goals)]
 
 
-def written(clauses: list[Clause]) -> str:
+def written(clauses: list[Clause], heads: Sequence[str] = ("class",)) -> str:
+    """Write the clauses. Each of the heads has every class in turn."""
     lines = [f":- features([{', '.join(f'F{k}' for k in range(FEATURES))}]).", ":- unordered."]
-    for label, goals in clauses:
+    for index, (label, goals) in enumerate(clauses):
         body = ", ".join(
             f"F{feature} {'>' if sign > 0 else '<'} {at}" for feature, sign, at in goals
         )
-        lines.append(f"class({label}) :- {body}.")
+        lines.append(f"{heads[index // (CLASSES - 1) % len(heads)]}({label}) :- {body}.")
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,7 @@
 """Runs a peer in its own environment, for speed.py. This file needs nothing of onnx-ski.
 
-python peers.py psyki FOLDER    turns each NAME.pl and NAME.json there into NAME.psyki.onnx
-python peers.py training MODEL  prints the seconds that a step of onnxruntime-training takes
+python peers.py psyki NAME.json  turns it and NAME.pl into NAME.psyki.onnx
+python peers.py training MODEL   prints the seconds that a step of onnxruntime-training takes
 """
 
 import json
@@ -11,31 +11,26 @@ import time
 from pathlib import Path
 
 
-def psyki(folder: Path) -> None:
+def psyki(description: Path) -> None:
     import pandas as pd
     import tensorflow as tf
     import tf2onnx
     from psyki.logic import Theory
     from psyki.ski import Injector
 
-    for description in sorted(folder.glob("*.json")):
-        task = json.loads(description.read_text())
-        inputs = hidden = tf.keras.Input((len(task["features"]),))
-        for units in task["hidden"]:
-            hidden = tf.keras.layers.Dense(units, activation="relu")(hidden)
-        host = tf.keras.Model(inputs, tf.keras.layers.Dense(len(task["classes"]))(hidden))
-        frame = pd.DataFrame(columns=[*task["features"], "class"])
-        classes = {name: index for index, name in enumerate(task["classes"])}
-        start = time.perf_counter()
-        theory = Theory(str(description.with_suffix(".pl")), frame, classes)
-        injected = Injector.kins(host, injection_layer=len(task["hidden"])).inject(theory)
-        middle = time.perf_counter()
-        signature = [tf.TensorSpec((None, len(task["features"])), tf.float32, name="input")]
-        tf2onnx.convert.from_keras(
-            injected, signature, opset=17, output_path=str(description.with_suffix(".psyki.onnx"))
-        )
-        seconds = {"inject": middle - start, "export": time.perf_counter() - middle}
-        description.with_suffix(".seconds").write_text(json.dumps(seconds))
+    task = json.loads(description.read_text())
+    inputs = hidden = tf.keras.Input((len(task["features"]),))
+    for units in task["hidden"]:
+        hidden = tf.keras.layers.Dense(units, activation="relu")(hidden)
+    host = tf.keras.Model(inputs, tf.keras.layers.Dense(len(task["classes"]))(hidden))
+    frame = pd.DataFrame(columns=[*task["features"], "class"])
+    classes = {name: index for index, name in enumerate(task["classes"])}
+    theory = Theory(str(description.with_suffix(".pl")), frame, classes)
+    injected = Injector.kins(host, injection_layer=len(task["hidden"])).inject(theory)
+    signature = [tf.TensorSpec((None, len(task["features"])), tf.float32, name="input")]
+    tf2onnx.convert.from_keras(
+        injected, signature, opset=17, output_path=str(description.with_suffix(".psyki.onnx"))
+    )
 
 
 def training(model: Path) -> None:

@@ -4,12 +4,8 @@ python benchmarks/speed.py DATA_FOLDER [--psyki PYTHON] [--ort-training PYTHON] 
 """
 
 import argparse
-import compileall
 import json
-import logging
 import subprocess
-import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +16,7 @@ import psyki_rules
 import pyarrow as pa
 import pyarrow.csv
 import tasks
-from timing import best_times, command, inference_times, print_table, process, use_one_core
+from timing import best_times, command, inference_times, print_table, process, ratios, run_parts
 
 import onnx_ski
 
@@ -33,11 +29,7 @@ always(7) :- R1 = R2, R1 = R3, R1 = R4.
 """
 
 
-def ratios(values: np.ndarray) -> str:
-    return " and ".join(f"{value:.2f}×" if value < 10 else f"{value:.0f}×" for value in values)
-
-
-def export_with_psyki(python: str, folder: Path) -> None:
+def describe_for_psyki(folder: Path) -> None:
     for name, features, classes, hidden in (
         ("poker", psyki_rules.POKER, psyki_rules.HANDS, [128, 128]),
         ("splice", psyki_rules.SPLICE, ["ei", "ie", "n"], [64, 32]),
@@ -46,14 +38,15 @@ def export_with_psyki(python: str, folder: Path) -> None:
         (folder / f"{name}.json").write_text(
             json.dumps({"features": features, "classes": classes, "hidden": hidden})
         )
-    subprocess.run(
-        [python, tasks.HERE / "peers.py", "psyki", folder], check=True, capture_output=True
-    )
+
+
+def with_psyki(python: str, folder: Path, name: str) -> tuple[float, float]:
+    """Inject and export in a process of its own, and give its seconds and peak megabytes."""
+    return process(tasks.HERE / "peers.py", "psyki", folder / f"{name}.json", runs=1, python=python)
 
 
 def inference(options: argparse.Namespace, folder: Path) -> None:
-    if options.psyki:
-        export_with_psyki(options.psyki, folder)
+    describe_for_psyki(folder)
     table = []
     for name, naming in (
         ("poker", {"features": psyki_rules.POKER, "classes": psyki_rules.HANDS}),
@@ -73,8 +66,8 @@ def inference(options: argparse.Namespace, folder: Path) -> None:
         if name == "poker":
             models["three guarantees"] = onnx_ski.inject(host, GUARANTEES).model
         if options.psyki:
+            with_psyki(options.psyki, folder, name)
             models["PSyKI's export"] = onnx.load(folder / f"{name}.psyki.onnx")
-            print(f"PSyKI on {name}, seconds:", (folder / f"{name}.seconds").read_text())
         host_times, *times = inference_times([host, *models.values()], task.x, rounds=100)
         table.append(
             [
@@ -101,12 +94,19 @@ def many_clauses(options: argparse.Namespace, folder: Path) -> None:
         x, y = clauses.rows_for(drawn, 3000, SEED)
         patched = onnx_ski.inject(host, clauses.written(drawn), data=(x, y))
         assert patched.truths, "untrained rules would be free"
-        models = [host, patched.model, clauses.node_for_each_operator(host, drawn)]
+        guarded = onnx_ski.inject(host, clauses.written(drawn, ["never", "always"]))
+        models = [host, patched.model, clauses.node_for_each_operator(host, drawn), guarded.model]
         measured.append(
             (inference_times(models, x, rounds=15), [len(m.graph.node) for m in models])
         )
     table = [
-        [f"{n:,}", f"{nodes[1]} and {nodes[2]:,}", ratios(t[1] / t[0]), ratios(t[2] / t[1])]
+        [
+            f"{n:,}",
+            f"{nodes[1]} and {nodes[2]:,}",
+            ratios(t[1] / t[0]),
+            ratios(t[2] / t[1]),
+            ratios(t[3] / t[0]),
+        ]
         for n, (t, nodes) in zip(counts, measured)
     ]
     print_table(
@@ -115,6 +115,7 @@ def many_clauses(options: argparse.Namespace, folder: Path) -> None:
             "Nodes: grouped, and one for each operator",
             "Time over the host's",
             "Grouped is faster by",
+            "As guarantees, over the host's",
         ],
         table,
     )
@@ -126,7 +127,8 @@ def many_clauses(options: argparse.Namespace, folder: Path) -> None:
         for batch, axis in enumerate(axes):
             for model, name, style in (
                 (2, "one node for each operator", "s-"),
-                (1, "onnx-ski", "o-"),
+                (1, "onnx-ski, learned", "o-"),
+                (3, "onnx-ski, guarantees", "^-"),
                 (0, "the host alone", "k:"),
             ):
                 axis.loglog(counts, times[:, model, batch], style, label=name)
@@ -162,29 +164,48 @@ def injection(options: argparse.Namespace, folder: Path) -> None:
     print_table(["Whole process", "Seconds", "Over the import", "Peak MB"], table)
 
 
+def beside_psyki(options: argparse.Namespace, folder: Path) -> None:
+    """Both tools turn the same rule file into ONNX, in a whole process, taking turns twice."""
+    if not options.psyki:
+        return
+    describe_for_psyki(folder)
+    table = []
+    for name in ("poker", "splice"):
+        task = json.loads((folder / f"{name}.json").read_text())
+        sizes = (len(task["features"]), *task["hidden"], len(task["classes"]))
+        onnx.save(tasks.untrained(sizes, SEED), folder / "host.onnx")
+        naming = [f"--{key}={','.join(task[key])}" for key in ("features", "classes")]
+        files = folder / "host.onnx", folder / f"{name}.pl"
+        turns = [
+            (command("inject", *files, *naming, runs=1), with_psyki(options.psyki, folder, name))
+            for _ in range(2)
+        ]
+        (own, _), (theirs, _) = map(min, zip(*turns))
+        table.append([name, f"{own:.2f}", f"{theirs:.1f}", f"{theirs / own:.0f}×"])
+    print_table(["Rules to ONNX, seconds", "onnx-ski", "PSyKI and tf2onnx", "Ratio"], table)
+
+
 def training_step(options: argparse.Namespace, folder: Path) -> None:
     import torch
 
-    from onnx_ski.api.data import open_data
     from onnx_ski.api.opening import open_any
+    from onnx_ski.data.dataset import Dataset
     from onnx_ski.training.engine import start_engine
-    from onnx_ski.training.losses import supervised
-    from onnx_ski.training.objective import Trunk
-    from onnx_ski.training.settings import Settings
-    from onnx_ski.training.trials import Trial
+    from onnx_ski.training.examples import gather
+    from onnx_ski.training.network import Network
+    from onnx_ski.training.ridge import OperatingPoint
+    from onnx_ski.training.trunk import Trunk
     from onnx_ski.training.weights import weights_to_train
 
-    task, settings = tasks.splice(options.data), Settings()
-    host, batches = (
-        tasks.untrained(task.sizes, SEED),
-        np.random.default_rng(SEED).integers(0, 1000, (200, 32)),
-    )
-    patch = open_any(host).patch()
-    trunk = Trunk(patch, open_data(patch, task.x[:1000], {}, "ignored").whole(), "cpu")
-    objective = Trial(trunk, None, weights_to_train(patch, "all")).objective(
-        supervised(patch, task.y[:1000], settings), settings
-    )
-    engine = start_engine(objective, 32, settings)
+    task = tasks.splice(options.data)
+    host = tasks.untrained(task.sizes, SEED)
+    batches = np.random.default_rng(SEED).integers(0, 1000, (200, 32))
+    patch = open_any(onnx_ski.inject(host, task.rules)).patch()
+    rows = Dataset(patch.host, patch.theory, (task.x[:1000], task.y[:1000]), {}, "required")
+    trunk, point = Trunk(patch.host, 0, rows.whole(), "cpu"), OperatingPoint(1.0, np.zeros(3))
+    weights = weights_to_train(patch, 0, "all")
+    network = Network(patch, trunk, gather(patch, trunk, 0), point, None, weights)
+    engine = start_engine(network.objective(1.0, {}), 32, {})
 
     torch.set_num_threads(1)
     dense, x, y = torch.nn.Linear, torch.tensor(task.x), torch.tensor(task.y)
@@ -292,6 +313,9 @@ def every_command(options: argparse.Namespace, folder: Path) -> None:
             ("inspect", [tuned], {}),
             ("predict", [tuned, data], {}),
             ("evaluate", [tuned, data], {"against": host}),
+            ("suggest", [tuned, data], {"output": folder / "suggested.pl"}),
+            ("extract", [tuned, data], {"output": folder / "extracted.pl"}),
+            ("rules", [tuned], {}),
             ("eject", [tuned], {"output": out}),
         ):
             whole, _ = command(
@@ -308,13 +332,8 @@ def every_command(options: argparse.Namespace, folder: Path) -> None:
     )
 
 
-PARTS = {
-    part.__name__: part
-    for part in (inference, many_clauses, injection, training_step, large_files, every_command)
-}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser()
     parser.add_argument("data", type=Path, help="a folder with the UCI files")
     parser.add_argument("--psyki", metavar="PYTHON", help="an interpreter that has PSyKI")
     parser.add_argument(
@@ -323,13 +342,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--plot", type=Path, help="where to draw latency against the number of clauses"
     )
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
-    # Installing a wheel does this, and an editable install may not have.
-    compileall.compile_dir(Path(onnx_ski.__file__).parent, quiet=1)
-    use_one_core()
-    for name in arguments.only:
-        print(name, file=sys.stderr)
-        with tempfile.TemporaryDirectory() as scratch:
-            PARTS[name](arguments, Path(scratch))
+    parts = [
+        inference,
+        many_clauses,
+        injection,
+        beside_psyki,
+        training_step,
+        large_files,
+        every_command,
+    ]
+    run_parts(__doc__, parts, parser)
