@@ -10,10 +10,13 @@ from onnx_ski.circuit.builder import Builder
 from onnx_ski.circuit.circuit import FALSE, TRUE
 from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.theory import Place
-from onnx_ski.constraints.elimination import Eliminated, Row, pivot_of
+from onnx_ski.constraints.elimination import Eliminated, Row, Term, pivot_of
 
 # Sums hold to this share of their terms' size, in units of the output type's precision.
 TOLERANCE = 4
+# What must hold exactly is met with this to spare: a rounding of each side, and a little more.
+MARGIN = 2.5
+_FLOAT64 = float(np.finfo(np.float64).eps) / 2
 
 
 class Arithmetic:
@@ -22,6 +25,19 @@ class Arithmetic:
     def __init__(self, circuit: Builder, dtype: str) -> None:
         self.circuit, self.dtype = circuit, dtype
         self.precision, self.tiny = float(np.finfo(dtype).eps) / 2, float(np.finfo(dtype).tiny)
+
+    def rounded(self, value: Node) -> Node:
+        if (constant := self.circuit.value(value)) is None:
+            return self.circuit.node("rounded", (value,), self.dtype)
+        return self.circuit.constant(float(np.dtype(self.dtype).type(constant)))
+
+    def margins(self, row: Row) -> dict[Term, Fraction]:
+        """Give a row's terms, and for a strict one a constant that parts its sides even at zero."""
+        sizes = row.sizes()
+        if row.is_strict:
+            least = Fraction(self.tiny / self.precision) * sum(map(abs, row.factors.values()))
+            sizes[None] = sizes.get(None, 0) + least
+        return sizes
 
     def _terms(self, factors: Sequence[tuple[Node | None, Fraction]]) -> list[Node]:
         circuit = self.circuit
@@ -42,70 +58,71 @@ class Arithmetic:
 
     def size(self, terms: Sequence[Node], roundings: float) -> Node:
         circuit = self.circuit
-        total = circuit.times(
-            circuit.total(circuit.calculate("abs", term) for term in terms),
-            roundings * self.precision,
-        )
-        # Where a condition fails a term is infinite, and infinity less its own margin is NaN.
-        return (
-            circuit.calculate("least", total, circuit.constant(1e300))
-            if any(circuit.value(t) is None for t in terms)
-            else total
-        )
+        total = circuit.total(circuit.calculate("abs", term) for term in terms)
+        if any(circuit.value(term) is None for term in terms):
+            # Where a condition fails a term is infinite, and infinity less its own margin is NaN.
+            total = circuit.calculate("least", total, circuit.constant(1e300))
+        return circuit.times(total, roundings * self.precision)
 
-    def holds(self, row: Row, values: Mapping[Place, Node], is_exact: bool) -> Node:
+    def is_met(self, row: Row, values: Mapping[Place, Node]) -> Node:
         circuit, terms = self.circuit, self.room(row, values)
-        room, zero = circuit.total(terms), circuit.constant(0)
+        room = circuit.total(terms)
         if row.is_equality:
-            return circuit.compare(
-                "at_most", circuit.calculate("abs", room), self.size(terms, TOLERANCE)
-            )
-        if is_exact and len(terms) == 2 and sorted(row.factors.values()) == [-1, 1]:
+            gap = circuit.calculate("abs", room)
+            return self._below(row, gap, self.size(terms, TOLERANCE))
+        if len(terms) == 2 and sorted(row.factors.values()) == [-1, 1]:
             low, high = sorted(row.factors, key=row.factors.__getitem__, reverse=True)
-            return circuit.compare(
-                "less" if row.is_strict else "at_most", values[low], values[high]
-            )
-        if not is_exact and not row.factors:
-            room = circuit.total([room, self.size(terms, TOLERANCE)])
-        if (constant := circuit.value(room)) is not None:
-            return TRUE if constant > 0 or (constant == 0 and not row.is_strict) else FALSE
-        return circuit.compare("less" if row.is_strict else "at_most", zero, room)
+            return self._below(row, values[low], values[high])
+        return self._below(row, circuit.constant(0), room)
+
+    def has_room(self, row: Row, exact: frozenset[int]) -> Node:
+        """Whether a row with no value left holds. A strict one needs a number to fit in between.
+
+        It may be a little short unless it comes only from the rows in `exact`.
+        """
+        if row.is_equality:
+            return self.is_met(row, {})
+        circuit, terms = self.circuit, self.room(row, {})
+        short = TOLERANCE * (_FLOAT64 / self.precision if row.sources <= exact else 1)
+        needed = self.size(terms, TOLERANCE if row.is_strict else -short)
+        return self._below(row, needed, circuit.total(terms))
+
+    def _below(self, row: Row, low: Node, high: Node) -> Node:
+        circuit = self.circuit
+        if (a := circuit.value(low)) is not None and (b := circuit.value(high)) is not None:
+            return TRUE if a < b or (a == b and not row.is_strict) else FALSE
+        return circuit.compare("less" if row.is_strict else "at_most", low, high)
 
     def settled(
-        self, eliminated: Eliminated, near: Mapping[Place, Node], exact: frozenset[int]
+        self,
+        eliminated: Eliminated,
+        near: Mapping[Place, Node],
+        exact: frozenset[int],
+        has_margins: bool = True,
     ) -> dict[Place, Node]:
-        """Clip each value in turn. The rows in `exact` go last, so that rounding spares them."""
-        circuit, found = self.circuit, dict(near)
-        # Each value must allow for the others as they are served.
-        values = {place: self._rounded(node) for place, node in near.items()}
+        """Clip each value in turn. The rows in `exact` go last, so that rounding spares them.
+
+        Nothing is rounded until it is served, as a steep equality would magnify the error.
+        """
+        circuit, values = self.circuit, dict(near)
         for place, rows in reversed(eliminated.steps):
             value = near[place]
-            pivot = pivot_of(rows)
-            if pivot:
-                value = circuit.times(
-                    circuit.total(self.room(pivot, values, place)), float(pivot.factors[place])
-                )
-            given = [
-                row
-                for row in rows
-                if len(row.sources) == 1 and row.sources <= exact and not row.is_equality
-            ]
-            rest = [] if pivot else [row for row in rows if row not in given]
-            is_one_sided = len({row.factors[place] for row in rows}) == 1 and not pivot
-            for group in ([*rest, *given],) if is_one_sided else (rest, given):
+            rows = rows if has_margins else [row._replace(margins={}) for row in rows]
+            if pivot := pivot_of(rows):
+                rest = circuit.total(self.room(pivot, values, place))
+                value = circuit.times(rest, float(pivot.factors[place]))
+            given = [r for r in rows if len(r.sources) == 1 and r.sources <= exact]
+            others = [] if pivot else [row for row in rows if row not in given]
+            is_one_sided = len({row.factors[place] for row in rows}) == 1
+            # Margins add up generously, and must not push a value past a row on its other side.
+            bare = [row._replace(margins={}) for row in others if any(r.margins for r in others)]
+            for group in ([*others, *given],) if is_one_sided else (others, bare, given):
                 for sign, op in ((-1, "greatest"), (1, "least")):
-                    ends = [
-                        self._end(row, values, place) for row in group if row.factors[place] == sign
-                    ]
+                    ends = [self._end(r, values, place) for r in group if r.factors[place] == sign]
                     ends = [end for end in ends if abs(circuit.value(end) or 0) != math.inf]
                     value = circuit.calculate(op, value, *ends)
-            found[place], values[place] = value, self._rounded(value)
-        return found
-
-    def _rounded(self, node: Node) -> Node:
-        if (constant := self.circuit.value(node)) is None:
-            return self.circuit.node("rounded", (node,), self.dtype)
-        return self.circuit.constant(float(np.dtype(self.dtype).type(constant)))
+            values[place] = value
+        return values
 
     def _end(self, row: Row, values: Mapping[Place, Node], place: Place) -> Node:
         circuit, sign = self.circuit, row.factors[place]
@@ -113,10 +130,12 @@ class Arithmetic:
         end = circuit.total(terms)
         if not row.margins:
             return end
-        # A given row allows for this value's rounding, and a derived one for later values' too.
+        # A given row allows for its own values' rounding, and a derived one for later values' too.
         if len(row.sources) > 1:
             sizes = row.without(place, row).margins.items()
             terms = self._terms([(values[k] if isinstance(k, Place) else k, v) for k, v in sizes])
-        margin = [self.size(terms if row.is_strict or len(row.sources) > 1 else [end], 2)]
-        margin.append(circuit.constant(self.tiny * len(row.sources) * row.is_strict))
-        return circuit.total([end, circuit.times(circuit.total(margin), float(-sign))])
+        least = circuit.constant(self.tiny * row.is_strict)
+        # It leaves more than the rows that it comes from will take, whose sizes it only estimates.
+        roundings = MARGIN + (len(row.sources) - 1) / 4
+        margin = circuit.total([self.size(terms, roundings), least])
+        return circuit.total([end, circuit.times(margin, float(-sign))])

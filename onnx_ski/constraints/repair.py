@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from onnx_ski.circuit.operations import Node
 from onnx_ski.circuit.theory import Place
 from onnx_ski.constraints import nearness
 from onnx_ski.constraints.columns import put_back
@@ -50,12 +51,18 @@ class Repair:
             places = [Place(head, column) for column in columns]
             kept = [moves[place].is_kept for place in places]
             wanted.append((kept if len(set(kept)) > 1 else kept[:1], "bool"))
-            wanted.append(([moves[p].point[p] for p in places], self.guardings[head].dtype))
+            values = [self._rounded(moves[place].point[place]) for place in places]
+            wanted.append((values, self.guardings[head].dtype))
         lowered = iter(operands.lower(wanted))
         for head, (columns, own) in operands.picked.items():
             new = emit.op("Where", next(lowered), own, next(lowered))
             found[head] = put_back(emit, new, columns, found[head], self.widths[head])
         return found
+
+    def _rounded(self, value: Node) -> Node:
+        """Values keep their order only if all are rounded alike, so heads of two types need it."""
+        is_alike = len({guarding.narrowest for guarding in self.guardings}) == 1
+        return value if is_alike else self.operands.arithmetic.rounded(value)
 
     def possible(self) -> str:
         """Give a block that is false where the guarantees allow no values."""

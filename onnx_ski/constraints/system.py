@@ -42,6 +42,7 @@ class System:
         self.operands, self.group, self._unsolved = operands, group, unsolved
         self.circuit, self.arithmetic = operands.circuit, operands.arithmetic
         self.rows = self._rows(None)
+        self.exact = frozenset(2 * k for k, linear in enumerate(group) if linear.is_exact)
         self.eliminated = self._eliminated()
         # For each way: where it is the one, and each part's near point or its place in `unsolved`.
         self.cases = [(self._truth(way), self._parts(way)) for way in self._ways()]
@@ -56,7 +57,7 @@ class System:
         sources = frozenset([2 * index + (sign < 0)])
         row = Row(factors, terms, is_strict=linear.is_strict, sources=sources)
         needs_margin = linear.is_strict or (linear.is_exact and not is_plain(rules, linear))
-        return row._replace(margins=row.sizes()) if needs_margin else row
+        return row._replace(margins=self.arithmetic.margins(row)) if needs_margin else row
 
     def _rows(self, way: Way) -> list[Row]:
         """With no way given, a row whose condition fails has an infinite bound."""
@@ -121,6 +122,22 @@ class System:
             for row in self.rows
         )
 
+    def _is_met(self, point: Point) -> Node:
+        return self.circuit.all_of(self.arithmetic.is_met(row, point) for row in self.rows)
+
+    def _settled(self, near: Point) -> Point:
+        arithmetic, eliminated, exact = self.arithmetic, self.eliminated, self.exact
+        margined = {source for row in self.rows if row.margins for source in row.sources}
+        if all(margined.isdisjoint(row.sources) for row in eliminated.left):
+            return arithmetic.settled(eliminated, near, exact)
+        # These rows hem each other in, perhaps to one point, where margins would find no room. So
+        # those are for where the point without them does not survive its rounding.
+        bare = arithmetic.settled(eliminated, near, exact, has_margins=False)
+        inside = arithmetic.settled(eliminated, bare, exact)
+        served = {place: arithmetic.rounded(value) for place, value in bare.items()}
+        is_met = self._is_met(served)
+        return {p: self.circuit.select(is_met, served[p], inside[p]) for p in near}
+
     def moved(self, solved: Sequence[Point]) -> Moved:
         """`solved` has the near point of each system in `unsolved`."""
         circuit, arithmetic, operands = self.circuit, self.arithmetic, self.operands
@@ -132,11 +149,11 @@ class System:
                 point |= solved[part] if isinstance(part, int) else part
             points.append((truth, point))
         near = {p: circuit.first([(truth, point[p]) for truth, point in points]) for p in places}
-        if not self._is_ordering:
-            exact = frozenset(2 * k for k, linear in enumerate(self.group) if linear.is_exact)
-            near = arithmetic.settled(self.eliminated, near, exact)
-        is_met = circuit.all_of(arithmetic.holds(r, operands.own, is_exact=True) for r in self.rows)
+        near = near if self._is_ordering else self._settled(near)
+        is_met = self._is_met(operands.own)
         is_possible = circuit.all_of(
-            arithmetic.holds(row, {}, is_exact=False) for row in self.eliminated.left
+            arithmetic.has_room(row, self.exact) for row in self.eliminated.left
         )
-        return Moved(near, circuit.any_of([is_met, circuit.negate(is_possible)]), is_possible)
+        # NaN meets no row, not even one that is off.
+        is_moved = circuit.all_of([circuit.any_of(map(operands.holds, self.group)), is_possible])
+        return Moved(near, circuit.any_of([is_met, circuit.negate(is_moved)]), is_possible)

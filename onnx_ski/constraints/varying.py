@@ -2,7 +2,7 @@
 
 from onnx_ski.circuit.operations import Node
 from onnx_ski.constraints import nearness
-from onnx_ski.constraints.arithmetic import TOLERANCE
+from onnx_ski.constraints.arithmetic import MARGIN, TOLERANCE
 from onnx_ski.constraints.linear import Linear
 from onnx_ski.constraints.operands import Moved, Operands, Point
 
@@ -37,7 +37,7 @@ def projected(operands: Operands, group: list[Linear]) -> Moved:
         is_met = circuit.compare(op, zero, circuit.total(own))
         # The second pass takes its margin from the size of the terms once they have moved.
         for _ in range(2):
-            margins = arithmetic.size(terms(moved), 2), circuit.constant(arithmetic.tiny)
+            margins = arithmetic.size(terms(moved), MARGIN), circuit.constant(arithmetic.tiny)
             room = circuit.minus(circuit.total(terms(moved)), circuit.total(margins))
             moved = nearness.onto_one(circuit, factors, room, False, moved)
     is_void = circuit.all_of(circuit.compare("equal", f, zero) for f in factors.values())

@@ -103,6 +103,35 @@ def test_a_rule_may_read_a_feature_and_have_a_condition():
     assert found[2, 2] <= found[2, 0]
 
 
+def test_a_row_that_no_condition_picks_keeps_even_nan_and_infinity():
+    values = np.array([[np.nan, 1], [np.inf, np.inf], [3, 1]])
+    np.testing.assert_array_equal(run(patched(2, "always(V0 + V1 =< 1) :- F > 0."), values), values)
+
+
+def test_a_steep_equality_does_not_magnify_rounding_into_another_rule():
+    rules = """always(V0 + V1 + V2 + V3 = 1).
+    always(V0 + 1500 * V1 - V2 = 0).
+    always(V1 + 2 * V2 + 1500 * V3 =< F).
+    always(V0 + V1 >= 2 * F)."""
+    rows = np.array([[1, 1, 1, 1], [1, 1500, -1, 0], [0, 1, 2, 1500], [-1, -1, 0, 0]])
+    found = run(patched(4, rules), np.random.default_rng(0).normal(size=(500, 4)), 2)
+    excess, size = found @ rows.T - [1, 0, 2, -4], np.abs(found) @ np.abs(rows.T) + [1, 0, 2, 4]
+    assert (np.abs(excess[:, :2]) <= 1e-6 * size[:, :2]).all()
+    assert (excess[:, 2:] <= [1e-6, 0] * size[:, 2:]).all()
+
+
+def test_rules_that_leave_one_point_give_that_point():
+    model = patched(2, "always(V1 - V0 =< 1).\nalways(V0 + V1 >= F).\nalways(V0 =< -2).")
+    found = run(model, np.random.default_rng(0).normal(size=(50, 2)) * 100, -3)
+    assert (found == [-2, -1]).all()
+
+
+def test_strict_rules_that_just_meet_are_a_conflict_and_no_violation():
+    model = patched(2, "always(V0 + V1 < F).\nalways(V0 + V1 > 2).")
+    evaluation = onnx_ski.evaluate(model, {"x": np.zeros((3, 2)), "F": np.array([1, 2, 3])})
+    assert (evaluation.conflicts, evaluation.violations) == (2, 0)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_a_strict_order_is_strict_in_every_type_and_at_every_size(dtype):
     values = np.array([[0, 0, 0], [1, 1, 1], [1000, 1000, -1000], [3, 2, 1], [-6e3, -6e3, -6e3]])
