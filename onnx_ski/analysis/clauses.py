@@ -89,8 +89,8 @@ class ClauseTally:
                     one_line(text, _LONGEST_TEXT)
                     if len(text := theory.text(rule)) > _LONGEST_TEXT
                     else text,
-                    own["holds"],
-                    own["decides"],
+                    own.get("holds", 0),
+                    own.get("decides", 0),
                     own["labelled"] - own["wrong"] if is_judged else None,
                     own.get("contradicted") if is_placed else None,
                     *[own.get(name, 0) for name in ("changed", "fixed", "broken")],

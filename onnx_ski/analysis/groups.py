@@ -57,8 +57,7 @@ class GroupTally:
             sums, own = self._sums[name], groups == name
             sums["rows"] += own.sum()
             sums["given"] += given[own].sum(axis=0)
-            if labels is not None:
-                own = own[known]
+            if labels is not None and (own := own[known]).any():
                 has, got = self.task.given(labels[own])[:, self._shown], given[known][own]
                 sums["labelled"] += len(has)
                 sums["error"] += np.abs(got - has.astype(float)).mean(axis=1).sum()

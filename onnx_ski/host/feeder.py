@@ -65,7 +65,7 @@ class Feeder:
             for n, a, rows in found
             if rows is not None
             and rows.dtype.kind == "f"
-            and len(np.unique(rows[:_ROWS, :8])) > min(max(self.width, 2), 8)
+            and len(set(np.nan_to_num(rows[:_ROWS, :8]).flat)) > min(max(self.width, 2), 8)
         ]
 
     def lead(self, logits: Array) -> Array:

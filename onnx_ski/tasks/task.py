@@ -68,7 +68,7 @@ class Firings:
     def by_class(self, rules: Array, truths: Array, count: int) -> Array:
         """For each class and answer, whether any of these rules about that class holds."""
         found, columns = np.zeros((count, truths.shape[1]), bool), self.columns[rules]
-        for column in np.unique(columns[columns != NO_COLUMN]):
+        for column in set(columns.tolist()) - {NO_COLUMN}:
             found[column] = truths[rules[columns == column]].any(axis=0)
         return found
 
