@@ -1,6 +1,7 @@
 """Chooses the heads that rules are for, among all that a model has."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from onnx_ski.circuit.schema import Names
 from onnx_ski.errors import ModelError, counted, listing, suggestion
@@ -9,6 +10,8 @@ from onnx_ski.host.asked import Asked, Unreadable
 from onnx_ski.host.head import Head
 from onnx_ski.host.reading import is_classifier, read_head
 from onnx_ski.host.stems import Stem, find_stems
+
+_MOST_FAULTS = 3
 
 
 def _tried(graph: Graph, stem: Stem, asked: Asked) -> Head | Unreadable:
@@ -44,9 +47,9 @@ def choose_head(graph: Graph, asked: Asked) -> Head:
     if asked.task == "regression" and all(is_classifier(graph, stem) for stem in stems):
         raise ModelError(f"--task regression does not fit {graph.model.name}, a classifier.")
     read = all_heads(graph, asked)
-    if len(read) == 1 and isinstance(only := next(iter(read.values())), Unreadable):
-        raise only
     heads = {stem: head for stem, head in read.items() if isinstance(head, Head)}
+    if not heads:
+        raise Unreadable(" ".join(str(fault) for fault in islice(read.values(), _MOST_FAULTS)))
     gives_values = asked.task == "regression" or asked.expects_values
     count = len(asked.names or ()) or (2 if asked.task == "binary" else 0)
     tests: list[Callable[[Stem, Head], bool]] = [

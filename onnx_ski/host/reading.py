@@ -66,6 +66,12 @@ class _Reader:
             graph.producer(stem.root),
         )
         self.served = [served(graph, output) for output in stem.outputs]
+        for output in graph.model.proto.graph.output:
+            if output.name in self.served and output.type.HasField("sequence_type"):
+                raise Unreadable(
+                    f"'{output.name}' is a sequence of tensors, and a head is one tensor. "
+                    "Export each of them as an output of its own."
+                )
         # The length of any input axis that may vary, at which the tail's shapes were seen.
         self._size = FREE_SIZES[0]
         chain = [name for name in stem.chain if served(graph, name) == name]
@@ -272,7 +278,8 @@ class _Reader:
             if self._swept:
                 _, large, wild = np.array_split(sizes, 3)
                 # Quantised logits are bounded too, but only to be stored.
-                is_bounded = wild.max() / 2 < large.max() and self._tolerance < _QUANTISED
+                is_level = wild.max(initial=0) / 2 < large.max(initial=0)
+                is_bounded = is_level and self._tolerance < _QUANTISED
             else:
                 nodes = [graph.nodes[index] for index in graph.upstream([name])]
                 is_bounded = sizes.max() <= 1 and any(

@@ -69,9 +69,6 @@ class Program:
             for clause in self.predicates.get(predicate, ())
         ]
 
-    def text_of(self, clause: Clause) -> str:
-        return self.source.text[clause.start : clause.end]
-
     @property
     def is_regression(self) -> bool:
         """Whether the heads are values or bounds. This matters only where no model can tell."""

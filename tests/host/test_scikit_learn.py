@@ -132,3 +132,13 @@ def test_rules_read_text_and_integer_inputs_through_the_pipelines_own_encoders(t
     )
     with pytest.raises(onnx_ski.RuleError, match="'clark' is not a value of job"):
         onnx_ski.inject(host, "never(no) :- Job = clark.")
+
+
+def test_a_sequence_of_probabilities_is_refused_with_the_cause():
+    from sklearn.multioutput import MultiOutputClassifier
+
+    rows = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
+    several = MultiOutputClassifier(LogisticRegression()).fit(rows, (rows > 0).astype(int))
+    host = to_onnx(several, rows[:1], options={"zipmap": False})
+    with pytest.raises(onnx_ski.ModelError, match="sequence of tensors"):
+        onnx_ski.inject(host, ":- features([A, B]).\nnever(1) :- A > 0.")

@@ -55,7 +55,9 @@ def test_every_command_runs_and_agrees_that_the_guarantees_hold(cli, kind):
     run("evaluate", "new.onnx", "rows.npz", *compared)
     result = json.loads(run("evaluate", "new.onnx", "rows.npz", *compared, "--json"))
     assert result["violations"] == 0
-    bare = json.loads(run("evaluate", "host.onnx", "rows.npz", "--rules", "rules.pl", "--json", *task))
+    bare = json.loads(
+        run("evaluate", "host.onnx", "rows.npz", "--rules", "rules.pl", "--json", *task)
+    )
     assert (bare["violations"] > 0) >= (kind != "learned, weighted and guaranteed")
     run("rules", "new.onnx", "-o", "again.pl")
     run("inject", "host.onnx", "again.pl", "-o", "again.onnx", *task)
