@@ -29,6 +29,8 @@ class Side(NamedTuple):
     # For each class or label, where a guarantee on the inputs rules it out, and where in.
     barred: list[Node]
     forced: list[Node]
+    # Logits nearer than this may be served as a tie.
+    resolution: float
 
 
 class Lead(NamedTuple):
@@ -107,15 +109,23 @@ class Logits:
         finite = emit.cast(finite, guarding.dtype, "float32")
         if (offsets := self._offsets(variable.head)) is not None:
             finite = emit.op("Sub", finite, offsets)
-        best, classes = emit.op("ArgMax", finite, axis=0), np.arange(variable.size)[:, None]
         top = emit.reduce("ReduceMax", finite, [0], keep=True)
-        return Lead(finite, top, emit.op("Equal", best, classes))
+        return Lead(finite, top, self._is_first_best(variable, finite))
+
+    def _is_first_best(self, variable: Variable, logits: str) -> str:
+        best = self.emit.op("ArgMax", logits, axis=0)
+        return self.emit.op("Equal", best, np.arange(variable.size)[:, None])
 
     def choose(self, variable: Variable, lead: Lead, value: str, is_possible: str) -> None:
         """Raise the class that `value` numbers just above the best, unless it is that one."""
         emit, head = self.emit, variable.head
         classes = emit.constant(np.arange(variable.size, dtype=np.float32)[:, None])
-        is_new = emit.op("And", emit.equal(value, classes), emit.op("Not", lead.is_own))
+        is_served = lead.is_own
+        if resolution := self.sides[head].resolution:
+            # A tie goes to the first class, so the best must be clear of any that come before it.
+            blurred = emit.op("Min", lead.finite, emit.op("Sub", lead.top, number(resolution)))
+            is_served = emit.op("And", is_served, self._is_first_best(variable, blurred))
+        is_new = emit.op("And", emit.equal(value, classes), emit.op("Not", is_served))
         is_raised = emit.op("And", is_new, is_possible)
         rounding = emit.op("Mul", emit.op("Abs", lead.top), number(_NUDGE / 2))
         above = emit.op("Add", lead.top, emit.op("Add", rounding, number(_NUDGE)))

@@ -237,9 +237,8 @@ class Probing(Feeder):
             )
         is_open = self.width > 1 and activation == "logits" and not has_one
         is_squashed = self.width > 1 and activation == "sigmoid"
-        return Exclusive(
-            Classes(max(2, self.width)), self.width, (0.0,), threshold, is_open, is_squashed
-        )
+        classes, is_stated = Classes(max(2, self.width)), is_open and bool(asked)
+        return Exclusive(classes, self.width, (0.0,), threshold, is_open, is_squashed, is_stated)
 
     def _cut(self, name: str, switch: tuple[Any, ...]) -> float:
         cut = float(self.cuts(lambda run: run.tensors[name].reshape(-1, 1) == switch[1], 1)[0])

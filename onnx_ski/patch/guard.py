@@ -1,9 +1,12 @@
 """The second half of a patch: makes every head's logits obey the guarantees."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from onnx_ski.circuit.classes import Classes
 from onnx_ski.circuit.theory import GUARANTEED, Place
@@ -66,7 +69,7 @@ def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
     else:
         parts = relation_parts(scoring)
         sides = [
-            Side(h.task, g, *h.task.settled(g.builder, theory, g.head))
+            Side(h.task, g, *h.task.settled(g.builder, theory, g.head), _resolution(h))
             for h, g in zip(heads, guardings)
         ]
         decoder = Decoder(sides, on_inputs(blocks), heads[0].has_positions)
@@ -77,6 +80,13 @@ def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
         for head, block, before in zip(heads, blocks, scoring.before)
     ]
     return Guarded(logits, possible, is_exact)
+
+
+def _resolution(head: Head) -> float:
+    """How near two logits may be and yet be served as equal. Log-probabilities are the coarsest."""
+    if head.is_plain and not head.activation and head.narrowest == head.dtype:
+        return 0.0
+    return 2 * float(np.finfo(head.narrowest).eps) * (1 + math.log(head.width))
 
 
 def _unpadded(scoring: Scoring, head: Head, logits: str, before: str) -> str:
@@ -111,7 +121,8 @@ def _refuse_unclear(scoring: Scoring, relations: Relations) -> None:
             )
             raise theory.error(rule, message, "Use always(c) or never(c) here.")
     task, is_sequence = heads[0].task, any(offset for r in relations.all for _, offset in r.reads)
-    if isinstance(task, Exclusive) and task.is_open and not (heads[1:] or is_sequence):
+    is_unclear = isinstance(task, Exclusive) and task.is_open and not task.is_stated
+    if is_unclear and not (heads[1:] or is_sequence):
         raise ModelError(
             f"'{heads[0].name}' is raw scores, which could be classes or separate labels, and "
             "rules between answers mean something else for each. Give --task multilabel or "

@@ -45,6 +45,8 @@ class Exclusive(Task):
     is_open: bool = False
     # Whether each score has a sigmoid of its own, as a KBANN's do, in place of one softmax.
     is_squashed: bool = False
+    # Whether the user said that they are classes, which rules between raw scores need to know.
+    is_stated: bool = False
 
     gives_one: ClassVar[bool] = True
 

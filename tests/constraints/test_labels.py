@@ -229,6 +229,19 @@ def test_raw_scores_must_say_whether_they_are_labels():
         onnx_ski.inject(passing([3]), names(3) + "always(c0) :- predicted(c1).")
 
 
+def test_raw_scores_that_are_said_to_be_classes_give_the_best_allowed_one():
+    rules = ":- classes([a, b, c]), at_most(0, [a])."
+    patched = onnx_ski.inject(passing([3]), rules, task="multiclass")
+    assert served(patched, x=[[3, 1, 2], [3, 2, 1]])["y"].argmax(axis=1).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("last", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize(("dtype", "lead"), [(np.float32, 1e-9), (np.float16, 1e-4)])
+def test_a_lead_too_small_to_be_served_does_not_hand_a_tie_to_a_barred_class(last, dtype, lead):
+    patched = onnx_ski.inject(passing([2], last, dtype), ":- classes([a, b]), at_most(0, [a]).")
+    assert served(patched, x=[[0, lead], [0, 0]])["y"].argmax(axis=1).tolist() == [1, 1]
+
+
 def test_too_many_ties_between_labels_are_refused():
     random, count = np.random.default_rng(0), 200
     triples = [random.permutation(count)[:3] for _ in range(500)]
