@@ -70,10 +70,8 @@ class ClauseTally:
             self.add(head, contradicted=firings.decides & ~seen.agrees)
         if labels is not None:
             own = replace(firings, holds=firings.holds[:, known], values=firings.values[:, known])
-            agrees, decides = (
-                self.observer.patch.host.heads[head].task.agrees(own, labels),
-                firings.decides[:, known],
-            )
+            agrees = self.observer.patch.host.heads[head].task.agrees(own, labels)
+            decides = firings.decides[:, known]
             self.add(head, labelled=decides, wrong=decides & ~agrees)
 
     def figures(self) -> list[ClauseFigures]:

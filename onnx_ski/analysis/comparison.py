@@ -97,14 +97,10 @@ class Changes:
                 self._ranked.append((old.values[known], new.values[known], task.given(labels) > 0))
         finite = gains[np.isfinite(gains)]
         self.changed += int(is_changed.sum())
-        self.fixed, self.broken = (
-            self.fixed + int((gains > 0).sum()),
-            self.broken + int((gains < 0).sum()),
-        )
-        self._gain, self._squared_gain = (
-            self._gain + finite.sum(),
-            self._squared_gain + (finite**2).sum(),
-        )
+        self.fixed = self.fixed + int((gains > 0).sum())
+        self.broken = self.broken + int((gains < 0).sum())
+        self._gain = self._gain + finite.sum()
+        self._squared_gain = self._squared_gain + (finite**2).sum()
         return is_changed, gains
 
     def p_value(self) -> float:
@@ -162,10 +158,8 @@ def cost(predictor: Predictor, feeds: Feeds) -> Cost:
             times.append(predictor.seconds(sample))
         return round(1e6 * min(times), 1)
 
-    batch, model = (
-        take(feeds, slice(min(_TIMED_ROWS, predictor.runner.step(feeds)))),
-        predictor.model,
-    )
+    batch = take(feeds, slice(min(_TIMED_ROWS, predictor.runner.step(feeds))))
+    model = predictor.model
     return Cost(
         model.size(),
         len(model.proto.graph.node),

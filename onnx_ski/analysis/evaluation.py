@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from onnx_ski.analysis.attribution import Attributor
+from onnx_ski.analysis.baseline import Baseline
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
 from onnx_ski.analysis.comparison import MOST_EXAMPLES, Changes, Comparison, Example, Revision, cost
 from onnx_ski.analysis.groups import Groups, GroupTally
@@ -45,12 +45,6 @@ class Evaluation:
     heads: dict[str, Metrics] = field(default_factory=dict)
     groups: Groups | None = None
     groups_before: Groups | None = None
-
-
-class Baseline(NamedTuple):
-    predictor: Predictor
-    # Its own patch, if it has one.
-    patch: Patch | None = None
 
 
 class _Rules:
@@ -181,10 +175,8 @@ class Evaluator:
                 for r in own.reasons(blamed[:, at], holds[:, at], batch, rows[at])
             ]
             spelt = task.spell(old.decisions[at]), task.spell(new.decisions[at])
-            label, position = (
-                task.spell(truths[at]) if truths else None,
-                None if positions is None else int(positions[at]),
-            )
+            label = task.spell(truths[at]) if truths else None
+            position = None if positions is None else int(positions[at])
             changes.examples.append(
                 Example(int(batch.rows[rows[at]]), label, *spelt, reasons, position)
             )

@@ -121,10 +121,8 @@ class Observer:
         decides, outright = [
             holds if np.array_equal(own, which[0]) else truths[own] for own in which[1:]
         ]
-        numbers, values = (
-            number_probe.read(feeds, present, answers),
-            np.broadcast_to(np.nan, holds.shape),
-        )
+        numbers = number_probe.read(feeds, present, answers)
+        values = np.broadcast_to(np.nan, holds.shape)
         if numbered:
             rows = [
                 numbered.get(self._builder.as_number(rule.value), 0)
@@ -159,10 +157,8 @@ class Observer:
                 number(f) * answers[head].values[:, column].astype(float)
                 for (head, column), f in linear.factors.items()
             ]
-            excess, size = (
-                sum(terms) - number(linear.bound),
-                sum(map(np.abs, terms)) + np.abs(number(linear.bound)),
-            )
+            excess = sum(terms) - number(linear.bound)
+            size = sum(map(np.abs, terms)) + np.abs(number(linear.bound))
             if not linear.is_exact:
                 # A small sum may share a value with a large one, and so its rounding.
                 size = size + np.abs(answers[0].values).max(axis=1) / 4

@@ -5,7 +5,7 @@ Most clauses are cleared by a row on which they alone decide. z3 looks at the re
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from onnx_ski.analysis.conflicts import MOST_CONFLICTS, Conflicts
 from onnx_ski.analysis.findings import Finding, finding
 from onnx_ski.analysis.solver import Solver, Undecided
 from onnx_ski.analysis.trials import Trials
+from onnx_ski.circuit.operations import Array
 from onnx_ski.circuit.theory import GUARANTEED, Rule, Theory
 from onnx_ski.errors import counted, listing
 from onnx_ski.tasks.task import Task
@@ -56,34 +57,36 @@ class Prover:
         )
 
     def _cleared(self) -> set[int]:
-        """Find the rules that hold on some row where no earlier rival does."""
-        rules, rows = self.rules, self.trials.rows
+        """Find the rules that hold on some row where no earlier one like them, or ahead, does."""
+        rules, trials = self.rules, self.trials
+        left = [index for index, rule in enumerate(rules) if rule.holds in trials.rows]
         groups: dict[Hashable, list[int]] = defaultdict(list)
-        for index, rule in enumerate(rules):
-            for key in (
-                filter(None, (self._alike(rule), self._list(rule))) if rule.holds in rows else ()
-            ):
+        for index in left:
+            for key in filter(None, (self._alike(rules[index]), self._list(rules[index]))):
                 groups[key].append(index)
         columns = {
-            key: np.array([rows[rules[i].holds] for i in members])
+            key: np.array([trials.rows[rules[index].holds] for index in members])
             for key, members in groups.items()
         }
-        left, cleared = [i for i, rule in enumerate(rules) if rule.holds in rows], set[int]()
-        step = self.trials.step
+
+        def is_first(index: int, row: Array) -> bool:
+            rule = rules[index]
+            keys = (
+                [self._alike(rule), self._list(rule)]
+                if self._is_behind(rule)
+                else [self._alike(rule)]
+            )
+            return row[trials.rows[rule.holds]] and all(
+                groups[key][row[columns[key]].argmax()] == index for key in keys
+            )
+
+        cleared = set[int]()
         for _ in range(_ROUNDS):
-            for tried in (left[at : at + step] for at in range(0, len(left), step)):
-                holds = self.trials.run(
-                    self.trials.feeds([self.trials.maker.aim([rules[i].holds]) for i in tried])
-                )
-                for index, row in zip(tried, holds):
-                    keys = [
-                        self._alike(rules[index]),
-                        *[self._list(rules[index])] * self._is_behind(rules[index]),
-                    ]
-                    if row[rows[rules[index].holds]] and all(
-                        groups[key][row[columns[key]].argmax()] == index for key in keys
-                    ):
-                        cleared.add(index)
+            for at in range(0, len(left), trials.step):
+                tried = left[at : at + trials.step]
+                aims = [trials.maker.aim([rules[index].holds]) for index in tried]
+                rows = trials.run(trials.feeds(aims))
+                cleared.update(index for index, row in zip(tried, rows) if is_first(index, row))
             left = [index for index in left if index not in cleared]
         return cleared
 
@@ -95,41 +98,27 @@ class Prover:
         for done, indices in enumerate(by_clause.values()):
             rules = [self.rules[index] for index in indices]
             if self.solver.is_late:
-                message = (
-                    "time ran out, "
-                    f"and {counted(len(by_clause) - done, 'clause')} from here on went unproved."
-                )
+                rest = counted(len(by_clause) - done, "clause")
+                message = f"time ran out, and {rest} from here on went unproved."
                 yield finding(theory, rules[0], "undecided", message)
                 return
             try:
-                # A clause about several classes is idle only if it is so for each.
-                faults = (
-                    takewhile(bool, map(self._idleness, rules))
-                    if cleared.isdisjoint(indices)
-                    else ()
-                )
-                if len(found := list(faults)) == len(rules):
-                    yield found[0]  # type: ignore[misc]
-                # A clause that never holds outright has no conflict.
-                is_dead = len(found) == len(rules) and all(
-                    f and f.fault == "impossible" for f in found
-                )
-                yield from islice(
-                    (
-                        conflict
-                        for rule in rules
-                        if not is_dead
-                        for conflict in self.conflicts.of(rule)
-                    ),
-                    MOST_CONFLICTS,
-                )
+                yield from self._of_clause(rules, is_cleared=not cleared.isdisjoint(indices))
             except Undecided:
-                yield finding(
-                    theory, rules[0], "undecided", "z3 could not decide this clause in time."
-                )
+                message = "z3 could not decide this clause in time."
+                yield finding(theory, rules[0], "undecided", message)
             for rule in rules:
                 for key in {self._alike(rule), self._list(rule)} - {None}:
                     self._earlier[key].append(rule)
+
+    def _of_clause(self, rules: list[Rule], is_cleared: bool) -> Iterator[Finding]:
+        # A clause about several classes is idle only if it is so for each.
+        found = () if is_cleared else takewhile(bool, map(self._idleness, rules))
+        if len(idle := list(filter(None, found))) == len(rules):
+            yield idle[0]
+            if all(own.fault == "impossible" for own in idle):
+                return
+        yield from islice(chain.from_iterable(map(self.conflicts.of, rules)), MOST_CONFLICTS)
 
     def _idleness(self, rule: Rule) -> Finding | None:
         theory, solver, lone = self.theory, self.solver, self.lone
@@ -183,10 +172,8 @@ class Prover:
                 return []
         if not earlier:
             return []
-        holds, fails = (
-            solver.flag(rule.holds),
-            [solver.z3.Not(solver.flag(other.holds)) for other in earlier],
-        )
+        holds = solver.flag(rule.holds)
+        fails = [solver.z3.Not(solver.flag(other.holds)) for other in earlier]
         solver.can_hold(holds, *fails)
         core = {flag.get_id() for flag in solver.solver.unsat_core()}
         needed = [(other, flag) for other, flag in zip(earlier, fails) if flag.get_id() in core]

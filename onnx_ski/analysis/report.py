@@ -4,11 +4,12 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx_ski.analysis.comparison import Comparison
 from onnx_ski.analysis.evaluation import Evaluation
 from onnx_ski.circuit.theory import GUARANTEED
 from onnx_ski.errors import counted, listing
 from onnx_ski.patch.patch import Patch
-from onnx_ski.tasks.metrics import percent
+from onnx_ski.tasks.metrics import Metrics, percent
 
 _SIGNIFICANT = 0.05
 _MOST_LAYERS = 5
@@ -20,50 +21,50 @@ class Summary(NamedTuple):
     detail: str
 
 
-def summary(evaluation: Evaluation) -> Summary:
-    comparison, metrics, rows = (
-        evaluation.comparison,
-        evaluation.metrics,
-        counted(evaluation.rows, "row"),
+def _compared(comparison: Comparison, before: Metrics, after: Metrics, rows: str) -> Summary:
+    is_better = (comparison.fixed or 0) > (comparison.broken or 0)
+    if after.accuracy is None and math.isfinite(after.loss + before.loss):
+        is_better = after.loss < before.loss
+    p_value = comparison.p_value or 0.0
+    tone, title = ("good", "Better") if is_better else ("bad", "Worse")
+    if p_value >= _SIGNIFICANT:
+        tone, title = "neutral", "No significant difference"
+    chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+    detail = (
+        f"{comparison.fixed:,} fixed and {comparison.broken:,} broken of {rows} ({chance}): "
+        f"{before.change_to(after)}."
     )
-    unit = "row" if evaluation.positions is None else "position"
-    rows = (
-        rows if evaluation.positions is None else f"{counted(evaluation.positions, unit)} in {rows}"
-    )
-    tone, title, detail = "neutral", "No labels", f"The model ran on {rows}."
+    if comparison.worse:
+        detail += f" Clearly worse: {listing(comparison.worse, 5)}."
+        if title != "Worse":
+            tone = "neutral" if tone == "good" else "bad"
+            title = f"{title} overall, but worse in part"
+    return Summary(tone, title, detail)
+
+
+def _measured(evaluation: Evaluation) -> Summary:
+    comparison, metrics = evaluation.comparison, evaluation.metrics
+    rows = counted(evaluation.rows, "row")
+    if evaluation.positions is not None:
+        rows = f"{counted(evaluation.positions, 'position')} in {rows}"
     if comparison and comparison.metrics and metrics:
-        is_better = (comparison.fixed or 0) > (comparison.broken or 0)
-        if metrics.accuracy is None and math.isfinite(metrics.loss + comparison.metrics.loss):
-            is_better = metrics.loss < comparison.metrics.loss
-        p_value = comparison.p_value or 0.0
-        tone, title = ("good", "Better") if is_better else ("bad", "Worse")
-        if p_value >= _SIGNIFICANT:
-            tone, title = "neutral", "No significant difference"
-        chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
-        detail = (
-            f"{comparison.fixed:,} fixed and {comparison.broken:,} broken of {rows} ({chance}): "
-            f"{comparison.metrics.change_to(metrics)}."
-        )
-        if comparison.worse:
-            detail += f" Clearly worse: {listing(comparison.worse, 5)}."
-            if title != "Worse":
-                tone, title = (
-                    "neutral" if tone == "good" else "bad",
-                    f"{title} overall, but worse in part",
-                )
-    elif comparison:
-        title, detail = (
-            f"{counted(comparison.changed, 'answer')} changed",
-            f"That is of {rows}, which have no labels.",
-        )
-    elif metrics:
+        return _compared(comparison, comparison.metrics, metrics, rows)
+    if comparison:
+        changed = counted(comparison.changed, "answer")
+        return Summary("neutral", f"{changed} changed", f"That is of {rows}, which have no labels.")
+    if metrics:
         headline = metrics.headline()
-        title, detail = headline[0].upper() + headline[1:], f"Measured on {rows}."
+        return Summary("neutral", headline[0].upper() + headline[1:], f"Measured on {rows}.")
+    return Summary("neutral", "No labels", f"The model ran on {rows}.")
+
+
+def summary(evaluation: Evaluation) -> Summary:
+    """The verdict in words: what was measured, and then what the guarantees and the gate say."""
+    tone, title, detail = _measured(evaluation)
+    unit = "row" if evaluation.positions is None else "position"
     if evaluation.violations:
-        tone, detail = (
-            "bad",
-            f"{detail} The model breaks a guarantee on {counted(evaluation.violations, unit)}.",
-        )
+        tone = "bad"
+        detail = f"{detail} The model breaks a guarantee on {counted(evaluation.violations, unit)}."
     if evaluation.max_regressions is not None:
         limit = counted(evaluation.max_regressions, f"broken {unit}")
         outcome = "passed" if evaluation.passed else "failed"

@@ -15,27 +15,17 @@ def _meanings(theory: Theory) -> dict[int, int]:
         for name, t in circuit.tables.items()
     }
     for op, args, data in zip(circuit.ops, circuit.args, circuit.data):
-        own = (
-            tables[data.table]
-            if op == "find"
-            else tables[data]
-            if op == "entry"
-            else None
-            if op == "parameter"
-            else repr(data)
-        )
+        if op in ("find", "entry"):
+            own: object = tables[data.table if op == "find" else data]
+        else:
+            own = None if op == "parameter" else repr(data)
         operands = [hashes[arg] for arg in args]
         hashes.append(hash((op, own, *(sorted(operands) if op in _UNORDERED else operands))))
     parts: dict[int, set[object]] = defaultdict(set)
     for clause, kind, label, value, holds, *_ in theory.rules:
+        place = theory.places.get(label or "", label)
         parts[clause.start].add(
-            (
-                kind,
-                theory.places.get(label or "", label),
-                clause.weight,
-                hashes[holds],
-                value and hashes[value],
-            )
+            (kind, place, clause.weight, hashes[holds], value and hashes[value])
         )
     return {start: hash(frozenset(own)) for start, own in parts.items()}
 

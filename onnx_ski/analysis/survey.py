@@ -37,10 +37,8 @@ class Survey:
             crisp_probe(patch, builder, [_inclusive(builder, rule.holds) for rule in rules])
             for rules in self.observer.rules
         ]
-        self.predictor, task = (
-            Predictor(patch.host, patch.host.graph.model),
-            patch.host.heads[0].task,
-        )
+        self.predictor = Predictor(patch.host, patch.host.graph.model)
+        task = patch.host.heads[0].task
         is_read = any(kind.stage == Stage.ANSWERS for kind in self.theory.circuit.types)
         self.runs_host = is_read or any(head.has_positions for head in patch.host.heads)
         # For each true class, the rows on which the rules conclude each class, and then none.

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnx_ski.analysis import served
 from onnx_ski.analysis.made_up_rows import Aim, RowMaker, place
 from onnx_ski.analysis.observer import Observed, Observer
+from onnx_ski.analysis.served import Output, Served
 from onnx_ski.circuit.operations import Array, Stage
 from onnx_ski.circuit.theory import GUARANTEED, Rule
 from onnx_ski.errors import ModelError, counted, listing
@@ -34,6 +34,7 @@ log = logging.getLogger("onnx_ski")
 # Rows are few where they are large, and where the rules are so many that each row is slow.
 _ROWS, _FEW_ROWS, _NUMBERS, _CELLS = 256, 4, 2**21, 2**29
 _AIMS, _SOLVED, _SOLVER_SECONDS = 3, 50, 1.0
+_TO_SHARES = ("Softmax", "LogSoftmax", "Sigmoid", "HardSigmoid", "QLinearSoftmax", "QLinearSigmoid")
 
 
 def verify_alone(model: Model, run: bool) -> list[str]:
@@ -157,23 +158,14 @@ class _Trial:
             int(np.prod([length or self.size for length in given.shape]))
             for given in self.theory.schema.fed
         ]
+        heads = self.patch.host.heads
         widest = max(
-            *sizes,
-            *[
-                head.width * (self.size if head.has_positions else 1)
-                for head in self.patch.host.heads
-            ],
+            *sizes, *[head.width * (self.size if head.has_positions else 1) for head in heads]
         )
-        is_heavy = self.host.step(self._rows([{}])) < _ROWS // 4 and not self.host.fixed_batch
-        return (
-            _FEW_ROWS
-            if is_heavy
-            else int(
-                np.clip(
-                    _NUMBERS // max(widest * 8, len(self.theory.circuit.ops) // 8), _FEW_ROWS, _ROWS
-                )
-            )
-        )
+        if self.host.step(self._rows([{}])) < _ROWS // 4 and not self.host.fixed_batch:
+            return _FEW_ROWS
+        numbers = max(widest * 8, len(self.theory.circuit.ops) // 8)
+        return int(np.clip(_NUMBERS // numbers, _FEW_ROWS, _ROWS))
 
     def findings(self) -> Iterator[str]:
         for self.size in FREE_SIZES:
@@ -212,31 +204,33 @@ class _Trial:
         elif not self.guarded:
             yield f"finite on {counted(self.rows, 'probe row')}"
 
-    def _aim_at(self, guarantees: list[Rule]) -> None:
-        room, budget = self._room(), _CELLS // len(self.theory.circuit.ops)
-        for attempt in range(_AIMS + 1):
-            left = list(
-                {r.clause.start: r for r in guarantees if r.clause.start not in self.held}.values()
-            )[:budget]
-            if attempt < _AIMS:
-                aims = [
-                    self.maker.aim([rule.outright])
-                    for rule in left
-                    for _ in range(1 + (len(left) < room // 2))
-                ]
-            elif left := [
-                r for r in left if self.theory.circuit.types[r.holds].stage == Stage.INPUTS
-            ][:_SOLVED]:
-                from onnx_ski.analysis.formulas import solved
+    def _unheld(self, guarantees: list[Rule], most: int) -> list[Rule]:
+        """One rule for each clause that has held on no row yet."""
+        by_clause = {rule.clause.start: rule for rule in guarantees}
+        return [rule for start, rule in by_clause.items() if start not in self.held][:most]
 
-                aims = solved(self.theory, [rule.holds for rule in left], _SOLVER_SECONDS)
+    def _aim_at(self, guarantees: list[Rule]) -> None:
+        """Make each guarantee hold on some row: by guessing, and then with z3."""
+        room, budget = self._room(), _CELLS // len(self.theory.circuit.ops)
+        for _ in range(_AIMS):
+            left = self._unheld(guarantees, budget)
             budget -= len(left)
-            for start in range(0, len(aims), room) if left else ():
-                try:
-                    accepted = self._accepted(self._rows(aims[start : start + room]))
-                except ModelError:
-                    continue
-                self._compare(*accepted)
+            tries = 2 if len(left) < room // 2 else 1
+            self._try([self.maker.aim([r.outright]) for r in left for _ in range(tries)], room)
+        types = self.theory.circuit.types
+        truths = [rule.holds for rule in self._unheld(guarantees, budget)]
+        if truths := [truth for truth in truths if types[truth].stage == Stage.INPUTS][:_SOLVED]:
+            from onnx_ski.analysis.formulas import solved
+
+            self._try(solved(self.theory, truths, _SOLVER_SECONDS), room)
+
+    def _try(self, aims: Sequence[Aim], room: int) -> None:
+        for start in range(0, len(aims), room):
+            try:
+                accepted = self._accepted(self._rows(aims[start : start + room]))
+            except ModelError:
+                continue
+            self._compare(*accepted)
 
     def _compare(self, feeds: Feeds, old: dict[str, Array]) -> None:
         host, count = self.patch.host, row_count(feeds)
@@ -256,18 +250,19 @@ class _Trial:
                 else observed
             )
             for head, answers, seen, earlier in zip(host.heads, after, observed, was):
-                kinds, examples = seen.firings.kinds, places_of(answers)[0]
-                is_guarded = seen.firings.holds[np.isin(kinds, GUARANTEED)].any(
+                kinds, holds, examples = (
+                    seen.firings.kinds,
+                    seen.firings.holds,
+                    places_of(answers)[0],
+                )
+                is_guarded = holds[np.isin(kinds, GUARANTEED)].any(axis=0) | earlier.unmet.any(
                     axis=0
-                ) | earlier.unmet.any(axis=0)
+                )
+                is_weighted = holds[kinds == "weighted"].any(axis=0)
                 guarded[examples[is_guarded]] = True
-                acted[
-                    examples[is_guarded | seen.firings.holds[kinds == "weighted"].any(axis=0)]
-                ] = True
+                acted[examples[is_guarded | is_weighted]] = True
                 self.held.update(
-                    rule.clause.start
-                    for rule, holds in zip(seen.rules, np.asarray(seen.firings.holds.any(axis=1)))
-                    if holds
+                    seen.rules[i].clause.start for i in np.flatnonzero(holds.any(axis=1))
                 )
                 self._check_served(head, answers, seen, old, new)
         for own, found in zip(before, after):
@@ -312,65 +307,36 @@ class _Trial:
     ) -> None:
         if head.task.gives_values:
             return
-        classes, count = (
-            head.task.classes,
-            len(answers.values) if answers.present is None else answers.present.size,
-        )
-        others = {
-            unzipped(self.graph, o)
-            for other in self.patch.host.heads
-            if other is not head
-            for o in other.outputs
-        }
+        count = len(answers.values) if answers.present is None else answers.present.size
+        heads = [other for other in self.patch.host.heads if other is not head]
+        others = {unzipped(self.graph, output) for other in heads for output in other.outputs}
         outputs = []
-        for name in (
-            n
-            for n in self.names
-            if n not in others
-            and isinstance(old[n], np.ndarray)
-            and old[n].size % count == 0 < old[n].size
-        ):
-            width, shape = old[name].size // count, old[name].shape
-            is_first = (
-                len(shape) > 2
-                and shape[1] == width
-                and (shape[-1] != width or head.scores.axes.is_first)
-            )
-            rows = [
-                (own.reshape(len(own), width, -1).swapaxes(1, 2) if is_first else own).reshape(
-                    count, width
-                )
-                for own in (old[name], new[name])
-            ]
-            rows = [own.astype(np.float32) if own.dtype == np.float16 else own for own in rows]
-            rows = (
-                rows if answers.present is None else [own[answers.present.ravel()] for own in rows]
-            )
-            outputs.append(
-                served.Output(name, rows[0], rows[1], name in self.reached, self._is_squashed(name))
-            )
-        first_columns = {
-            output.name: any(np.array_equal(old[pair][:, :1], output.old) for pair in self._pairs)
-            for output in outputs
-        }
-        demands = seen.demands
-        for fault in served.faults(
-            outputs, classes, head.task.gives_one, demands.barred.T, demands.forced.T, first_columns
-        ):
+        for name in self.names:
+            size = old[name].size if isinstance(old[name], np.ndarray) else 0
+            if name in others or not size or size % count:
+                continue
+            before, after = [_by_answer(own[name], count, head, answers) for own in (old, new)]
+            is_first = any(np.array_equal(old[pair][:, :1], before) for pair in self._pairs)
+            is_reached, is_squashed = name in self.reached, self._is_squashed(name)
+            outputs.append(Output(name, before, after, is_reached, is_squashed, is_first))
+        task, demands = head.task, seen.demands
+        served = Served(outputs, task.classes, task.gives_one, demands.barred.T, demands.forced.T)
+        for fault in served.faults():
             _require(False, fault)
 
     def _is_squashed(self, name: str) -> bool:
         graph = self.graph
-        layers = [node.output[0] for node in graph.nodes if node.op_type in WEIGHTED]
-        last = {graph.nodes[index].op_type for index in graph.upstream([name], until=set(layers))}
-        return bool(
-            last
-            & {
-                "Softmax",
-                "LogSoftmax",
-                "Sigmoid",
-                "HardSigmoid",
-                "QLinearSoftmax",
-                "QLinearSigmoid",
-            }
+        layers = {node.output[0] for node in graph.nodes if node.op_type in WEIGHTED}
+        return any(
+            graph.nodes[i].op_type in _TO_SHARES for i in graph.upstream([name], until=layers)
         )
+
+
+def _by_answer(tensor: Array, count: int, head: Head, answers: Answers) -> Array:
+    """Give an output a row for each answer, whichever end its positions are at."""
+    width, shape = tensor.size // count, tensor.shape
+    if len(shape) > 2 and shape[1] == width and (shape[-1] != width or head.scores.axes.is_first):
+        tensor = tensor.reshape(len(tensor), width, -1).swapaxes(1, 2)
+    rows = tensor.reshape(count, width)
+    rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows
+    return rows if answers.present is None else rows[answers.present.ravel()]

@@ -74,10 +74,8 @@ def compile(
     if theory.is_positional:
         log.warning("Nothing names the columns, so they are in the order of the heads' arguments.")
     model = build(patch).model
-    verified, classes = (
-        verify_alone(model, run=True),
-        None if task.gives_values else list(task.classes.names),
-    )
+    verified = verify_alone(model, run=True)
+    classes = None if task.gives_values else list(task.classes.names)
     return Compiled(
         model,
         written(model, output),

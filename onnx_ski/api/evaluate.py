@@ -1,11 +1,11 @@
 """`evaluate`: how good a model is, and what its patch changed."""
 
 from dataclasses import replace
-from itertools import accumulate
 from typing import Unpack
 
 from onnx_ski import options
-from onnx_ski.analysis.evaluation import Baseline, Evaluation, Evaluator
+from onnx_ski.analysis.baseline import Baseline, baseline_of, read_alike
+from onnx_ski.analysis.evaluation import Evaluation, Evaluator
 from onnx_ski.analysis.report import render_report
 from onnx_ski.api.opening import (
     ModelLike,
@@ -15,16 +15,11 @@ from onnx_ski.api.opening import (
     refuse_overwriting_model,
     subject_of,
 )
-from onnx_ski.circuit.schema import Names, Schema
 from onnx_ski.circuit.theory import GUARANTEED
 from onnx_ski.data.dataset import Dataset
 from onnx_ski.data.sources import Data
-from onnx_ski.errors import ModelError, SkiError, listing
+from onnx_ski.errors import SkiError
 from onnx_ski.files import PathLike, refuse_overwrite, write_text
-from onnx_ski.graph.index import Graph
-from onnx_ski.host.asked import Asked
-from onnx_ski.host.heads import choose_head
-from onnx_ski.host.host import Host
 from onnx_ski.host.inputs import interface
 from onnx_ski.options import Device, Reading
 from onnx_ski.patch.answers import Predictor
@@ -63,21 +58,13 @@ def evaluate(
     patch = _rules_to_count(subject, other, reading)
     host = patch.host if patch else subject.host
 
-    baseline = _baseline(host, other, device) if other else None
-    if (
-        not other
-        and (report or is_gated)
-        and opened.is_grafted
-        and patch
-        and not patch.host_trained
-    ):
+    baseline = baseline_of(host, other, device) if other else None
+    keeps_its_host = opened.is_grafted and patch and not patch.host_trained
+    if not other and (report or is_gated) and keeps_its_host:
         baseline = Baseline(Predictor(host, replace(host.graph.model, name="its host"), device))
     is_guarded = bool(patch and patch.theory.of_kind(*GUARANTEED))
-    if (
-        is_gated
-        and not baseline
-        and not (is_guarded and (rules is not None or not opened.original))
-    ):
+    has_no_host_to_compare = rules is not None or not opened.original
+    if is_gated and not baseline and not (is_guarded and has_no_host_to_compare):
         raise SkiError("--max-regressions needs a model to compare with. Give --against.")
 
     needs_labels = (is_gated and baseline) or not (baseline or by or (patch and patch.theory.rules))
@@ -118,109 +105,10 @@ def _rules_to_count(subject: Subject, other: Opened | None, reading: Reading) ->
         return None
     theirs, graph = subject_of(other, None, reading).patch, subject.host.graph
     assert theirs
-    if (
-        interface(graph).inputs
-        != interface(
-            theirs.host.graph, without=[g.name for g in theirs.theory.schema.side_inputs]
-        ).inputs
-    ):
+    sides = [given.name for given in theirs.theory.schema.side_inputs]
+    if interface(graph).inputs != interface(theirs.host.graph, without=sides).inputs:
         return None
     plan = Plan(
-        _alike(theirs.host, graph), replace(theirs.as_trained().theory, offered=()), Choices()
+        read_alike(theirs.host, graph), replace(theirs.as_trained().theory, offered=()), Choices()
     )
     return Patch(plan, untrained(plan))
-
-
-def _alike(host: Host, graph: Graph) -> Host:
-    """Read another model's heads as those of `host`, whatever it calls its outputs."""
-    heads = []
-    for head in host.heads:
-        task, output = (
-            head.task,
-            next((output for output in head.outputs if output in graph.outputs), None),
-        )
-        asked = Asked(
-            output,
-            task.name if head.is_settled else None,
-            task.classes.names,
-            (1 if head.scores.axes.is_first else -1) if head.has_positions else None,
-        )
-        found = choose_head(graph, asked)
-        if getattr(task, "threshold", 0.5) != 0.5 and not found.decision:
-            found = choose_head(graph, asked._replace(threshold=getattr(task, "threshold")))  # noqa: B009
-        heads.append(
-            replace(
-                found,
-                task=replace(
-                    found.task, classes=replace(found.task.classes, declared=task.classes.declared)
-                ),
-            )
-        )
-    return Host(graph, tuple(heads), host.schema)
-
-
-def _take_alike(ours: Schema, theirs: Schema) -> bool:
-    """Whether two models mean the same by each input column that both describe."""
-    described = [
-        {place: f for place, f in zip(accumulate(len(f.columns) for f in own), own) if f.name}
-        for own in (ours.own_features, theirs.own_features)
-    ]
-    pairs = [
-        (described[0][place], described[1][place])
-        for place in described[0].keys() & described[1].keys()
-    ]
-    names = Names(feature.name for feature in theirs.own_features)
-    return all(
-        (a.is_text or (a.scaler, a.values, a.codes) == (b.scaler, b.values, b.codes))
-        and names.find(a.name or "") in (None, names.find(b.name or ""))
-        for a, b in pairs
-    )
-
-
-def _baseline(host: Host, other: Opened, device: Device) -> Baseline:
-    """Make the other model answer the same rows, whatever it calls its inputs and outputs."""
-    patch, name = other.patch(), other.model.name
-    is_same_heads = patch and [head.name for head in patch.host.heads] == [
-        head.name for head in host.heads
-    ]
-    patch = (
-        patch
-        if is_same_heads or (patch and len(host.heads) == len(patch.host.heads) == 1)
-        else None
-    )
-    theirs = patch.host if patch else _alike(host, Graph(other.model))
-    for ours, known in ((a.task.classes, b.task.classes) for a, b in zip(host.heads, theirs.heads)):
-        names = known.own or known.names
-        is_reordered = any(
-            mine != names and sorted(mine) == sorted(names) for mine in (ours.names, ours.own or ())
-        )
-        if known.count != ours.count or (is_reordered and (known.declared or known.own)):
-            raise ModelError(
-                f"{name} has the classes {listing(names)}, and not {listing(ours.names)}."
-            )
-    if patch and not _take_alike(host.schema, theirs.schema):
-        raise ModelError(
-            f"{name} orders, scales or encodes its features in another way, so the two cannot "
-            "share rows. Evaluate each by itself."
-        )
-    inputs = interface(Graph(other.model)).inputs
-    if {given.name for given in host.schema.fed} >= {given.name for given in inputs}:
-        is_comparable = patch and other.record and other.record.undo
-        return Baseline(
-            Predictor(theirs, other.model, device),
-            patch.as_trained() if patch and is_comparable else None,
-        )
-    if [replace(given, name="") for given in inputs] != [
-        replace(g, name="") for g in host.schema.inputs
-    ]:
-        raise ModelError(
-            f"{name} takes other inputs ({listing(g.name for g in inputs)}) than the model does."
-        )
-    return Baseline(
-        Predictor(
-            theirs,
-            other.model,
-            device,
-            {a.name: b.name for a, b in zip(inputs, host.schema.inputs)},
-        )
-    )

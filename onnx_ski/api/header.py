@@ -84,10 +84,8 @@ def refuse_untrained_reading(patch: Patch) -> None:
 
 def refuse_scrambled(host: Host, rows: Batch, may_be_untrained: bool = False) -> None:
     """Under a wrong order, the host knows nothing, or does better with two columns swapped."""
-    sample, task = (
-        rows.part(np.random.default_rng(0).permutation(len(rows.rows))[:_TESTED_ROWS]),
-        host.heads[0].task,
-    )
+    sample = rows.part(np.random.default_rng(0).permutation(len(rows.rows))[:_TESTED_ROWS])
+    task = host.heads[0].task
     predictor, labels = Predictor(host, host.graph.model), sample.labels[0]
     given = predictor.answer(sample.feeds)[0].decisions
     # Every class counts alike, so that a host with class weights gains nothing by ignoring one.

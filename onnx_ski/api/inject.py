@@ -104,15 +104,13 @@ def inject(
     opened = open_any(model)
     graph, file = _host_graph(opened, replace), read_rules(rules, weighing)
     refuse_overwrite(output, data, *file.paths)
-    heads, choices = (
-        read_heads(graph, file.program, asked_in(weighing)),
-        Choices(at, enforce, positional, paper, reasons),
-    )
+    heads = read_heads(graph, file.program, asked_in(weighing))
+    choices = Choices(at, enforce, positional, paper, reasons)
     if data is None:
-        patch, training = (
-            _untrained(host_of(graph, heads, file.program, features_in(weighing)), file, choices),
-            None,
+        patch = _untrained(
+            host_of(graph, heads, file.program, features_in(weighing)), file, choices
         )
+        training = None
     else:
         patch, training = _trained(graph, heads, file, choices, data, weighing)
     patch = dataclasses.replace(

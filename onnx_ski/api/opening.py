@@ -65,10 +65,8 @@ def read_rules(rules: RulesLike | None, naming: Naming, is_borrowed: bool = Fals
     """A borrowed file may be declarations alone."""
     if rules is None:
         return RuleFile(Program(), Context(()))
-    program, folder = (
-        read_program(read_source(rules)),
-        Path() if is_text(rules) else Path(rules).parent,
-    )
+    program = read_program(read_source(rules))
+    folder = Path() if is_text(rules) else Path(rules).parent
     if not is_borrowed:
         program.require_rules()
 

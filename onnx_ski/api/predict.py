@@ -17,6 +17,7 @@ from onnx_ski.data.batch import Batch
 from onnx_ski.data.dataset import Dataset
 from onnx_ski.data.sources import Data
 from onnx_ski.errors import ModelError, counted
+from onnx_ski.host.head import Head
 from onnx_ski.options import Device, Names, Reading, names_in
 from onnx_ski.patch.answers import Predictor, places_of
 from onnx_ski.tasks.task import NO_ANSWER, Answers, Task
@@ -119,6 +120,26 @@ def _joined(parts: list[Prediction]) -> Prediction:
     return whole
 
 
+def _prediction(
+    head: Head,
+    answers: Answers,
+    explanations: list[Explanation] | None,
+    batch: Batch,
+    exposed: dict[str, Array],
+) -> Prediction:
+    examples, positions = places_of(answers)
+    truths = {
+        name: truth[(examples, positions)[: truth.ndim]]
+        for name, truth in exposed.items()
+        if truth.ndim == 1 or positions is not None
+    }
+    kept = {name: column[examples] for name, column in batch.kept.items()}
+    rows, decisions, values = batch.rows[examples], answers.decisions, answers.values
+    return Prediction(
+        head.task, head.name, rows, positions, decisions, values, explanations, kept, truths
+    )
+
+
 def predict_batches(
     model: ModelLike,
     data: Data,
@@ -133,51 +154,26 @@ def predict_batches(
     options.check(reading, Reading)
     subject = subject_of(open_any(model), rules, reading)
     host, theory = subject.host, subject.patch.theory if subject.patch else None
-    exposed = [
-        output.name
-        for output in subject.opened.model.proto.graph.output
-        if theory and output.name in theory.exposed
-    ]
-    predictor, explainer = (
-        Predictor(host, subject.opened.model, device, also=exposed),
-        _Explainer(subject, device) if explain else None,
-    )
-    unanswered = 0
+    outputs = [output.name for output in subject.opened.model.proto.graph.output]
+    exposed = [name for name in outputs if theory and name in theory.exposed]
+    predictor = Predictor(host, subject.opened.model, device, also=exposed)
+    explainer = _Explainer(subject, device) if explain else None
+    unanswered, rule_count = 0, len(theory.rules) if theory and explain else 0
     for whole in Dataset(host, theory, data, reading, "ignored", names_in(keep) or ()).batches():
-        for batch in map(
-            whole.part,
-            predictor.portions(whole.feeds, len(theory.rules) if theory and explain else 0),
-        ):
+        for batch in map(whole.part, predictor.portions(whole.feeds, rule_count)):
             tensors = predictor.runner.run(batch.feeds)
             answers = predictor.read(tensors, batch.feeds)
             explanations = explainer.explain(batch, answers) if explainer else [None] * len(answers)
-            found = []
-            for head, own, explained in zip(host.heads, answers, explanations):
-                examples, positions = places_of(own)
+            truths = {name: tensors[name] for name in exposed}
+            found = [
+                _prediction(head, own, explained, batch, truths)
+                for head, own, explained in zip(host.heads, answers, explanations)
+            ]
+            for head, own in zip(host.heads, answers):
                 unanswered += int((own.decisions == NO_ANSWER).sum()) if head.task.gives_one else 0
-                truths = {
-                    n: tensors[n][(examples, positions)[: tensors[n].ndim]]
-                    for n in exposed
-                    if tensors[n].ndim == 1 or positions is not None
-                }
-                kept = {name: column[examples] for name, column in batch.kept.items()}
-                found.append(
-                    Prediction(
-                        head.task,
-                        head.name,
-                        batch.rows[examples],
-                        positions,
-                        own.decisions,
-                        own.values,
-                        explained,
-                        kept,
-                        truths,
-                    )
-                )
             first = found.pop(subject.head)
-            yield replace(
-                first, others={} if reading.get("head") else {other.head: other for other in found}
-            )
+            others = {} if reading.get("head") else {other.head: other for other in found}
+            yield replace(first, others=others)
     if unanswered:
         log.warning(
             "The model's scores are NaN on %s, which have no answer.", counted(unanswered, "row")
@@ -193,10 +189,8 @@ class _Explainer:
             log.warning(
                 "The host's own weights were trained, so its answers are not the original's."
             )
-        self.host, self.observer = (
-            Predictor(patch.host, opened.require_original(), device),
-            Observer(patch.as_trained(), device),
-        )
+        self.host = Predictor(patch.host, opened.require_original(), device)
+        self.observer = Observer(patch.as_trained(), device)
         self.attributors = [
             Attributor(self.observer, head) for head in range(len(patch.host.heads))
         ]

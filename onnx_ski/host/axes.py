@@ -6,6 +6,7 @@ from onnx_ski.host.head import Axes
 from onnx_ski.host.operators import is_layer
 
 Sizes = tuple[int | None, ...]
+_KEEP_AXES = ("Add", "Mul", "Identity", "Cast", "Resize", "Sigmoid", "BatchNormalization")
 
 
 def find_axes(
@@ -31,9 +32,8 @@ def find_axes(
         raise Unreadable(
             f"'{name}' has its classes between two axes of positions. Export it with them last."
         )
-    return Axes(bool(others) and axis < others[0] and sizes[axis] != 1, len(others)), sizes[
-        axis
-    ] or 1
+    is_first = bool(others) and axis < others[0] and sizes[axis] != 1
+    return Axes(is_first, len(others)), sizes[axis] or 1
 
 
 def _class_axis(
@@ -69,15 +69,7 @@ def _wired_axis(graph: Graph, name: str, sizes: Sizes) -> int:
     A detector's boxes have the positions of its scores, and four numbers for its classes.
     """
     node = graph.producer(name)
-    while node and node.op_type in (
-        "Add",
-        "Mul",
-        "Identity",
-        "Cast",
-        "Resize",
-        "Sigmoid",
-        "BatchNormalization",
-    ):
+    while node and node.op_type in _KEEP_AXES:
         node = graph.producer(next(read for read in node.input if read in graph.valued))
     if node and is_layer(graph, node) and node.op_type in ("Conv", "ConvTranspose", "MatMul"):
         return len(sizes) - 1 if node.op_type == "MatMul" else 0

@@ -1,6 +1,6 @@
 """Chooses the heads that rules are for, among all that a model has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from onnx_ski.circuit.schema import Names
@@ -50,32 +50,43 @@ def choose_head(graph: Graph, asked: Asked) -> Head:
     heads = {stem: head for stem, head in read.items() if isinstance(head, Head)}
     if not heads:
         raise Unreadable(" ".join(str(fault) for fault in islice(read.values(), _MOST_FAULTS)))
-    gives_values = asked.task == "regression" or asked.expects_values
-    count = len(asked.names or ()) or (2 if asked.task == "binary" else 0)
-    tests: list[Callable[[Stem, Head], bool]] = [
-        lambda stem, head: not (gives_values and is_classifier(graph, stem)),
-        lambda stem, head: (
-            count in (0, head.task.classes.count if head.is_settled else 2 * head.width)
-        ),
-        lambda stem, head: (
-            head.width == 1 if gives_values or asked.task == "binary" else head.is_settled
-        ),
-    ]
-    for test in tests:
-        if len(heads) != 1 or len(read) > 1:
-            heads = {stem: head for stem, head in heads.items() if test(stem, head)} or heads
-    if len(heads) != 1 or (
-        len(read) > 1 and not count and any(isinstance(h, Unreadable) for h in read.values())
-    ):
-        described = [
-            f"{stem.outputs[0]}"
-            + (f" ({counted(head.width, 'score')})" if isinstance(head, Head) else "")
-            for stem, head in read.items()
-        ]
-        raise ModelError(
-            f"the model has several heads: {listing(described)}. Name one with --head."
-        )
+    if len(read) > 1:
+        heads = _fitting(graph, heads, asked)
+    # Beside an output that cannot be read, only a count of classes shows which one is meant.
+    is_unsure = not _count(asked) and any(isinstance(own, Unreadable) for own in read.values())
+    if len(heads) > 1 or is_unsure:
+        described = listing(map(_described, read.items()))
+        raise ModelError(f"the model has several heads: {described}. Name one with --head.")
     return next(iter(heads.values()))
+
+
+def _count(asked: Asked) -> int:
+    """How many classes the rules expect, or 0 if they do not say."""
+    return len(asked.names or ()) or (2 if asked.task == "binary" else 0)
+
+
+def _fitting(graph: Graph, heads: dict[Stem, Head], asked: Asked) -> dict[Stem, Head]:
+    """Narrow the heads down by each sign of what the rules want, unless it would leave none."""
+    gives_values = asked.task == "regression" or asked.expects_values
+
+    def is_right_kind(stem: Stem, head: Head) -> bool:
+        return not (gives_values and is_classifier(graph, stem))
+
+    def has_right_count(stem: Stem, head: Head) -> bool:
+        return _count(asked) in (0, head.task.classes.count if head.is_settled else 2 * head.width)
+
+    def has_right_width(stem: Stem, head: Head) -> bool:
+        return head.width == 1 if gives_values or asked.task == "binary" else head.is_settled
+
+    for test in (is_right_kind, has_right_count, has_right_width):
+        heads = {stem: head for stem, head in heads.items() if test(stem, head)} or heads
+    return heads
+
+
+def _described(entry: tuple[Stem, Head | Unreadable]) -> str:
+    stem, head = entry
+    scores = f" ({counted(head.width, 'score')})" if isinstance(head, Head) else ""
+    return stem.outputs[0] + scores
 
 
 def named_heads(graph: Graph, names: Mapping[str, Sequence[str]], asked: Asked) -> tuple[Head, ...]:

@@ -59,12 +59,10 @@ def is_classifier(graph: Graph, stem: Stem) -> bool:
 
 class _Reader:
     def __init__(self, graph: Graph, stem: Stem, asked: Asked) -> None:
-        self.graph, self.stem, self.asked, self.source = (
-            graph,
-            stem,
-            asked,
-            graph.producer(stem.root),
-        )
+        self.graph = graph
+        self.stem = stem
+        self.asked = asked
+        self.source = graph.producer(stem.root)
         self.served = [served(graph, output) for output in stem.outputs]
         for output in graph.model.proto.graph.output:
             if output.name in self.served and output.type.HasField("sequence_type"):

@@ -44,10 +44,8 @@ def _chain(graph: Graph, output: str) -> list[str]:
 
 def _own_start(graph: Graph, chain: list[str]) -> int:
     """A part of a layer's raw scores starts a head of its own, as when one layer serves two."""
-    start, between = (
-        0,
-        graph.upstream(chain[-1:], until=chain[:1]) | {graph.maker.get(chain[0], -1)},
-    )
+    start = 0
+    between = graph.upstream(chain[-1:], until=chain[:1]) | {graph.maker.get(chain[0], -1)}
     mixers = [
         i
         for i in between

@@ -32,10 +32,8 @@ def linear_classifier(node: NodeProto | None) -> tuple[Link, bool] | None:
     links: dict[str, Link] = {"NONE": "logits", "SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}
     if node is None or node.op_type != "LinearClassifier":
         return None
-    link, bias = (
-        links.get(attribute(node, "post_transform", "NONE")),
-        np.array(attribute(node, "intercepts") or []),
-    )
+    link = links.get(attribute(node, "post_transform", "NONE"))
+    bias = np.array(attribute(node, "intercepts") or [])
     if link is None or len(bias) != len(
         attribute(node, "classlabels_strings") or attribute(node, "classlabels_ints")
     ):

@@ -185,6 +185,9 @@ def _check_reach(theory: Theory, resolver: Resolver) -> None:
         if read[0].stage == Stage.ANSWERS and rule.value is not None:
             hint = "A bound's conditions may read features, and probabilities."
             raise theory.error(rule, "this condition reads the answer that it would change", hint)
+        if rule.kind == "always" and any(found.stage == Stage.ANSWERS for found in read[1:]):
+            hint = "Relate outputs in a guarantee, such as always(Total = North + South)."
+            raise theory.error(rule, "this value reads the answer that it would set", hint)
     for helper in resolver.program.declarations.exposed:
         if is_flat and types[theory.exposed[helper.name]].axes:
             raise theory.source.error(helper.start, "this helper varies along a sequence", sequence)

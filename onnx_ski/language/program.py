@@ -52,10 +52,8 @@ class Program:
 
     def read_as_written(self) -> list[Clause]:
         """List the helpers' clauses that a guarantee, a weighted clause or an output calls."""
-        calls, fixed = (
-            _calls(self),
-            {c.start for c in self.rules if c.head.name in GUARANTEES or c.weight is not None},
-        )
+        calls = _calls(self)
+        fixed = {c.start for c in self.rules if c.head.name in GUARANTEES or c.weight is not None}
         roots = {
             _predicate(call)
             for made in calls.values()

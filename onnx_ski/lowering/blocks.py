@@ -6,6 +6,7 @@ times faster than gathering single numbers along the last.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,11 @@ def emit_rows(
 
     is_small = len(operands) + sum(map(len, rows.tables.values())) < _SMALL
     return emitted(emit, is_small and min(False, True, key=node_count))
+
+
+def _padded(stacks: list[tuple[Node, ...]], width: int) -> list[tuple[Node, ...]]:
+    """Repeating an operand changes no minimum or maximum."""
+    return [(*args, *args[:1] * (width - len(args))) for args in stacks]
 
 
 class Blocks:
@@ -207,36 +213,38 @@ class Blocks:
         return next(filter(None, [rows.dtypes[arg] for arg in rows.args[node]]))
 
     def _reduce(self, group: list[Node], stacks: list[tuple[Node, ...]]) -> None:
-        emit, op, width = self.emit, self.rows.ops[group[0]], max(map(len, stacks))
-        is_crisp = self.rows.dtypes[group[0]] == "bool"
-        reduce = emit.connect if is_crisp else emit.reduce
-        is_large = op != "sum" and len(group) * width >= _LARGE
-        parts = min(width, _FAN) if is_large else 2 if is_crisp and width == 2 else 1
-        depth = -(-width // parts)
-        stacks = [(*args, *args[:1] * (parts * depth - len(args))) for args in stacks]
-        if parts > 1:
-            if made := [node for args in stacks for node in args if node not in self._deferred]:
-                self._pool(made)
-            columns, joined = list(zip(*stacks)), ""
-            for at in range(0, len(columns), depth):
-                part = self.gather([node for column in columns[at : at + depth] for node in column])
-                joined = emit.op(_JOINS[op, is_crisp], joined, part) if joined else part
-            if depth > 1:
-                stacked = emit.op(
-                    "Gather", joined, np.arange(depth * len(group)).reshape(depth, -1).T
-                )
-                joined = reduce(kernels.REDUCTIONS[op], stacked, [1])
-            return self._add(joined, group)
+        node, width = group[0], max(map(len, stacks))
+        is_large = self.rows.ops[node] != "sum" and len(group) * width >= _LARGE
+        if is_large or (width == 2 and self.rows.dtypes[node] == "bool"):
+            return self._add(self._joined(node, stacks, width), group)
         # onnxruntime takes a slow path for a lone stack, so a short one is quicker twice.
         is_lone = len(group) == 1 and width <= _IDLE_ROWS
-        padded = [node for args in stacks * (1 + is_lone) for node in args]
+        padded = [arg for args in _padded(stacks, width) * (1 + is_lone) for arg in args]
         if (key := (width, *padded)) not in self._stacked:
             tensor, positions = self._pool(padded)
-            self._stacked[key] = emit.op(
-                "Gather", tensor, np.array(positions, np.int64).reshape(-1, width)
-            )
-        reduced = reduce(kernels.REDUCTIONS[op], self._stacked[key], [1])
-        return self._add(reduced, [*group, *[None] * is_lone])
+            places = np.array(positions, np.int64).reshape(-1, width)
+            self._stacked[key] = self.emit.op("Gather", tensor, places)
+        return self._add(self._reduced(node, self._stacked[key]), [*group, *[None] * is_lone])
+
+    def _reduced(self, node: Node, stacked: str) -> str:
+        reduce = self.emit.connect if self.rows.dtypes[node] == "bool" else self.emit.reduce
+        return reduce(kernels.REDUCTIONS[self.rows.ops[node]], stacked, [1])
+
+    def _joined(self, node: Node, stacks: list[tuple[Node, ...]], width: int) -> str:
+        """Cut each stack into a few parts, join those elementwise, and reduce what is left."""
+        emit, join = self.emit, _JOINS[self.rows.ops[node], self.rows.dtypes[node] == "bool"]
+        depth = ceil(width / _FAN)
+        slots = list(zip(*_padded(stacks, depth * ceil(width / depth))))
+        if made := [arg for slot in slots for arg in slot if arg not in self._deferred]:
+            self._pool(made)
+        joined = ""
+        for at in range(0, len(slots), depth):
+            part = self.gather([arg for slot in slots[at : at + depth] for arg in slot])
+            joined = emit.op(join, joined, part) if joined else part
+        if depth == 1:
+            return joined
+        places = np.arange(depth * len(stacks), dtype=np.int64).reshape(depth, -1).T
+        return self._reduced(node, emit.op("Gather", joined, places))
 
     def _operate(self, group: list[Node], tensors: list[str]) -> str:
         rows, node = self.rows, group[0]

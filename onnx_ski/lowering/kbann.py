@@ -95,20 +95,16 @@ def lower_kbann(
         for given in inputs
     ]
     known = emit.op("Concat", tested, *bounded, axis=1)
-    place, width = (
-        {node: i for i, node in enumerate(tests)},
-        len(tests) + sum(g.width or 0 for g in inputs),
-    )
+    place = {node: i for i, node in enumerate(tests)}
+    width = len(tests) + sum(g.width or 0 for g in inputs)
     if (width + len(hidden)) * (len(hidden) + len(outputs)) > _MOST_LINKS:
         raise RuleError(
             f"these rules make a KBANN of more than the limit of {_MOST_LINKS:,} links."
         )
 
     def layer(name: str, members: list[Unit]) -> str:
-        weights, biases = (
-            np.zeros((width, len(members)), np.float32),
-            np.zeros(len(members), np.float32),
-        )
+        weights = np.zeros((width, len(members)), np.float32)
+        biases = np.zeros(len(members), np.float32)
         for column, unit in enumerate(members):
             for antecedent, wanted in unit.antecedents:
                 weights[place[antecedent], column] += omega if wanted else -omega

@@ -96,13 +96,14 @@ def _greedy(
 
 
 def _by_fan_in(group: list[Node], operands: Operands) -> Iterator[list[Node]]:
-    """A narrow min is padded by repeating an operand. Split where that wastes too much."""
+    """A narrow min is padded by repeating an operand. Split where that adds over a quarter."""
     by_width: dict[int, list[Node]] = defaultdict(list)
     for node in group:
         by_width[len(operands[node])].append(node)
     part: list[Node] = []
     for width in sorted(by_width, reverse=True):
-        if part and (len(operands[part[0]]) - width) * len(by_width[width]) > 32:
+        count = len(by_width[width])
+        if part and (len(operands[part[0]]) - width) * count > max(32, width * count // 4):
             yield part
             part = []
         part += by_width[width]

@@ -111,10 +111,8 @@ def migrated(model: Model, graph: Graph, first: Record, has_host: bool) -> tuple
         )
     names = tuple(program.declarations.classes or told["classes"] or ()) or None
     if choices.logic:
-        schema, head = (
-            lay_out(program, None, told["features"]),
-            truth_head(graph, told["task"], names),
-        )
+        schema = lay_out(program, None, told["features"])
+        head = truth_head(graph, told["task"], names)
     else:
         head = _head(graph, first, Asked(told["head"], told["task"], names), has_host)
         host = interface(graph, [head.scores.tensor], without=program.declarations.side_inputs)

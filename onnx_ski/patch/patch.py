@@ -35,11 +35,9 @@ class Patch:
 
     def as_trained(self) -> "Patch":
         """Give the rules as they read crisply now, with the numbers that training has moved."""
-        circuit, moved = (
-            self.theory.circuit,
-            dict(
-                zip((n.node for n in self.theory.numbers), self.parameters.numbers[:, 0].tolist())
-            ),
+        circuit = self.theory.circuit
+        moved = dict(
+            zip((n.node for n in self.theory.numbers), self.parameters.numbers[:, 0].tolist())
         )
         moved = {
             n.node: moved[n.node]

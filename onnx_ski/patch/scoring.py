@@ -53,11 +53,9 @@ class Scoring:
         self.emit, self.builder = self.splice.emit, Builder(patch.theory.circuit)
         self.heads = patch.host.heads
         # For each head: the host's own scores, a call that replaces them, and its own logits.
-        self.scores, self.attach, self.before = (
-            list[str](),
-            list[Callable[[str], None]](),
-            list[str](),
-        )
+        self.scores = list[str]()
+        self.attach = list[Callable[[str], None]]()
+        self.before = list[str]()
         self.logits: list[str] = []
         # Gives a head's answers, once the guard has settled them.
         self.answers: Callable[[int], str] | None = None
@@ -66,12 +64,10 @@ class Scoring:
             self._score(index)
 
     def _score(self, index: int) -> None:
-        emit, graph, head, theory = (
-            self.emit,
-            self.patch.host.graph,
-            self.heads[index],
-            self.patch.theory,
-        )
+        emit = self.emit
+        graph = self.patch.host.graph
+        head = self.heads[index]
+        theory = self.patch.theory
         graft = (
             Graft(self.patch, self.splice, index)
             if self.patch.parameters.readouts[index].truths
@@ -138,12 +134,10 @@ class Scoring:
 
     def _probabilities(self, index: int) -> str:
         """Give a column for each class, exactly as the host serves it where no rule has acted."""
-        emit, graph, head, logits = (
-            self.emit,
-            self.patch.host.graph,
-            self.heads[index],
-            self.logits[index],
-        )
+        emit = self.emit
+        graph = self.patch.host.graph
+        head = self.heads[index]
+        logits = self.logits[index]
         axis, form = 1 + head.has_positions, head.scores
         is_shared = head.task.gives_one and head.width > 1
         found = emit.op("Softmax", logits, axis=axis) if is_shared else emit.op("Sigmoid", logits)
