@@ -99,8 +99,7 @@ class Served:
         return bool(self.classes.count > 2 and len(self.outputs) > 1 and is_sorted)
 
     def faults(self) -> Iterator[str]:
-        obeys = self._label_obeys if self.is_exclusive else self._decisions_obey
-        verdicts = {own.name: obeys(own) for own in self.outputs if own.old.dtype.kind != "f"}
+        verdicts = {own.name: self._obeys(own) for own in self.outputs if own.old.dtype.kind != "f"}
         answers = {name: verdict for name, verdict in verdicts.items() if verdict is not None}
         for name in (name for name, verdict in answers.items() if not verdict):
             yield (
@@ -163,15 +162,28 @@ class Served:
         is_withheld = self.forced.any(axis=1) & ~(is_given & self.forced[rows, classes])
         return (is_given & self.barred[rows, classes]) | is_withheld
 
+    def _obeys(self, output: Output) -> bool | None:
+        """Whether an output that gives answers obeys, or None if it is something else."""
+        verdict = self._label_obeys(output) if self.is_exclusive else self._decisions_obey(output)
+        return self._ranking_obeys(output) if verdict is None else verdict
+
+    def _ranking_obeys(self, output: Output) -> bool | None:
+        """The first class of a top-k is an answer, wherever the guarantees leave one."""
+        old, count = output.old, self.classes.count
+        if not (output.is_reached and old.dtype.kind == "i" and output.width > 1):
+            return None
+        is_ranking = old.min() >= 0 and old.max() < count and np.diff(np.sort(old)).all()
+        if not (is_ranking and self._is_label(output, old[:, 0])):
+            return None
+        return not (self._is_forbidden(output.new[:, 0]) & ~self.barred.all(axis=1)).any()
+
     def _decisions_obey(self, output: Output) -> bool | None:
-        """Whether an output that switches labels obeys, or None if it is something else."""
         is_full = output.is_reached and output.width == self.classes.count
         if not (is_full and np.isin(output.new, (0, 1)).all()):
             return None
         return bool((output.new[self.barred] == 0).all() and (output.new[self.forced] == 1).all())
 
     def _label_obeys(self, output: Output) -> bool | None:
-        """Whether an output that gives a class obeys, or None if it is something else."""
         if output.width != 1:
             return None
         texts = _texts(output.old), _texts(output.new)

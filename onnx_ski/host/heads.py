@@ -24,7 +24,13 @@ def _tried(graph: Graph, stem: Stem, asked: Asked) -> Head | Unreadable:
 def all_heads(graph: Graph, asked: Asked) -> dict[Stem, Head | Unreadable]:
     """Read each stem, or say why not. Embeddings count only if there is nothing else."""
     stems = find_stems(graph)
-    return {stem: _tried(graph, stem, asked) for stem in [s for s in stems if s.is_final] or stems}
+    read = {stem: _tried(graph, stem, asked) for stem in [s for s in stems if s.is_final] or stems}
+    if asked.names and not any(_has_count(own, asked) for own in read.values()):
+        # Probabilities feed a layer too where the model takes an expected value of them.
+        earlier = [stem for stem in stems if stem not in read and is_classifier(graph, stem)]
+        tried = {stem: _tried(graph, stem, asked) for stem in earlier}
+        return {stem: own for stem, own in tried.items() if _has_count(own, asked)} or read
+    return read
 
 
 def _named(graph: Graph, stems: Sequence[Stem], name: str) -> tuple[Stem, str]:
@@ -65,6 +71,12 @@ def _count(asked: Asked) -> int:
     return len(asked.names or ()) or (2 if asked.task == "binary" else 0)
 
 
+def _has_count(head: Head | Unreadable, asked: Asked) -> bool:
+    if isinstance(head, Unreadable):
+        return False
+    return _count(asked) in (0, head.task.classes.count if head.is_settled else 2 * head.width)
+
+
 def _fitting(graph: Graph, heads: dict[Stem, Head], asked: Asked) -> dict[Stem, Head]:
     """Narrow the heads down by each sign of what the rules want, unless it would leave none."""
     gives_values = asked.task == "regression" or asked.expects_values
@@ -73,7 +85,7 @@ def _fitting(graph: Graph, heads: dict[Stem, Head], asked: Asked) -> dict[Stem, 
         return not (gives_values and is_classifier(graph, stem))
 
     def has_right_count(stem: Stem, head: Head) -> bool:
-        return _count(asked) in (0, head.task.classes.count if head.is_settled else 2 * head.width)
+        return _has_count(head, asked)
 
     def has_right_width(stem: Stem, head: Head) -> bool:
         return head.width == 1 if gives_values or asked.task == "binary" else head.is_settled

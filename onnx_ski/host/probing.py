@@ -14,9 +14,10 @@ from onnx_ski.host.asked import Unreadable
 from onnx_ski.host.feeder import Feeder, Run
 from onnx_ski.host.head import Axes, Decision, Form, Head, Link
 from onnx_ski.host.reach import find_reach
+from onnx_ski.host.showing import find_shown, is_followed, is_ranked
 from onnx_ski.tasks.exclusive import Exclusive
 from onnx_ski.tasks.multilabel import MultiLabel
-from onnx_ski.tasks.task import Task, logit, sigmoid, softmax
+from onnx_ski.tasks.task import Task, logit, sigmoid
 
 # How well a reading explains the outputs, from best to worst.
 EXACT, MONOTONE, FROM_PROBABILITIES, RAW = range(4)
@@ -36,13 +37,9 @@ class Probing(Feeder):
             rank, activation = self._find_line()
         run = self.run(self.logits)
         labels = self._labels(run)
-        shown, is_exact = self._shown(run, activation)
-        if (
-            shown is None
-            and not labels
-            and self.form.tensor not in self.served
-            and not self._is_followed(run)
-        ):
+        shown, is_exact = find_shown(self, run, activation)
+        is_served = shown or labels or self.form.tensor in self.served
+        if not (is_served or is_followed(self, run) or is_ranked(self, run)):
             raise Unreadable(
                 f"no output shows all of '{self.form.tensor}', so its classes are not the model's."
             )
@@ -53,6 +50,8 @@ class Probing(Feeder):
             task, cuts=cuts, classes=Classes(task.classes.count, self.asked.names, names)
         )
         is_logarithm = shown is not None and shown.link == "logarithms"
+        is_asked = self.asked.names or self.asked.task
+        activated = "Log" * is_logarithm + activation.title()
         head = Head(
             self.stem.outputs,
             task,
@@ -62,50 +61,53 @@ class Probing(Feeder):
             decision,
             tuple(self.tail.picks),
             is_exact=is_exact and rank != MONOTONE,
-            is_settled=bool(
-                rank != RAW or labels or self.width > 1 or self.asked.names or self.asked.task
-            ),
-            activation=None
-            if activation == "logits"
-            else "Log" * is_logarithm + activation.title(),
+            is_settled=bool(rank != RAW or labels or self.width > 1 or is_asked),
+            activation=None if activation == "logits" else activated,
         )
         return Reading(rank, replace(head, reach=find_reach(self, head, run, labels)))
 
-    def _find_line(self) -> tuple[int, Any]:
+    def _find_line(self) -> tuple[int, Link]:
         """See what the host takes for the logits, and make `form` give those."""
-        run, inner = (
-            self.run(self.logits),
-            [name for name in self.tail.wanted if name not in self.served],
-        )
-        for names in (self.served, inner):
-            pairs = (
-                [(n, a, rows[:, 1:]) for n, a, rows in self.floats(run, names, 2)]
-                if self.width == 1
-                else []
-            )
-            options = [*pairs, *self.floats(run, names, self.width)]
-            for _, _, rows in options:
-                if line := views.line_of(run.logits, rows, self.tolerance):
-                    shift = tuple(line.shift.tolist()) if line.shift.any() else (0.0,)
-                    self.form = self.form._replace(gain=self.form.gain * line.gain, shift=shift)
-                    return EXACT, line.link
-            for name, axes, rows in options if names is self.served else ():
-                if views.is_unit(rows) and (
-                    sense := views.direction(run.logits, rows, self.tolerance)
-                ):
-                    self.form = self.form._replace(gain=sense)
-                    middle = self._middle(name, run.tensors[name].size // len(run.logits), axes)
-                    self.form = self.form._replace(
-                        shift=tuple(np.where(np.abs(middle) < 1e-3, 0, -middle).tolist())
-                    )
-                    return MONOTONE, "sigmoid"
-        if not self._labels(run):
-            self.form = self.form._replace(gain=-self.form.gain)
-            if not self._labels(self.run(self.logits)):
-                self.form = self.form._replace(gain=-self.form.gain)
-        elif self.width == 1 and _is_descending(self._labels(run)[0].values):
-            self.form = self.form._replace(gain=-self.form.gain)
+        run = self.run(self.logits)
+        inner = [name for name in self.tail.wanted if name not in self.served]
+        if link := self._straighten(run, self.served):
+            return EXACT, link
+        for name, axes, rows in self._images(run, self.served):
+            if views.is_unit(rows) and (sense := views.direction(run.logits, rows, self.tolerance)):
+                self.form = self.form._replace(gain=sense)
+                middle = self._middle(name, run.tensors[name].size // len(run.logits), axes)
+                shift = np.where(np.abs(middle) < 1e-3, 0, -middle)
+                self.form = self.form._replace(shift=tuple(shift.tolist()))
+                return MONOTONE, "sigmoid"
+        if link := self._straighten(run, inner):
+            return EXACT, link
+        self._orient(run)
         return RAW, "logits"
+
+    def _images(self, run: Run, names: list[str]) -> list[tuple[str, Axes, Array]]:
+        """The tensors that have a column for each logit, or two columns for a lone one."""
+        pairs = self.floats(run, names, 2) if self.width == 1 else []
+        seconds = [(name, axes, rows[:, 1:]) for name, axes, rows in pairs]
+        return [*seconds, *self.floats(run, names, self.width)]
+
+    def _straighten(self, run: Run, names: list[str]) -> Link | None:
+        """If a tensor is a softmax or a sigmoid of some line of the logits, take that line."""
+        for _, _, rows in self._images(run, names):
+            if line := views.line_of(run.logits, rows, self.tolerance):
+                shift = tuple(line.shift.tolist()) if line.shift.any() else (0.0,)
+                self.form = self.form._replace(gain=self.form.gain * line.gain, shift=shift)
+                return line.link
+        return None
+
+    def _orient(self, run: Run) -> None:
+        """Turn raw scores round if the model's label goes to the lowest."""
+        upright, turned = self.form, self.form._replace(gain=-self.form.gain)
+        if labels := self._labels(run):
+            self.form = turned if self.width == 1 and _is_descending(labels[0].values) else upright
+            return
+        self.form = turned
+        if not self._labels(self.run(self.logits)):
+            self.form = upright
 
     def _middle(self, name: str, columns: int, axes: Axes) -> Array:
         """Find the logits at which a tensor of shares passes one half."""
@@ -115,23 +117,27 @@ class Probing(Feeder):
         """Find the outputs that give a class, or that switch each label on and off."""
         found = []
         for name in self.served:
-            single = run.rows(name, 1, Axes())
-            if single is not None and self.width <= 2:
-                if (switch := views.switch_of(self.lead(run.logits), single)) and (
-                    self.width == 1 or not _is_descending(switch) or self._cut(name, switch) != 0
-                ):
-                    found.append(Decision(name, switch))
-            elif single is not None and (names := self._winners(name, run)):
-                found.append(Decision(name, names))
+            if values := self._classes_in(name, run):
+                found.append(Decision(name, values))
             for axes in self.axes if self.width > 1 else ():
                 rows = run.rows(name, self.width, axes)
-                if (
-                    rows is not None
-                    and (switch := views.switch_of(run.logits, rows))
-                    and not _is_descending(switch)
-                ):
+                switch = None if rows is None else views.switch_of(run.logits, rows)
+                if switch and not _is_descending(switch):
                     found.append(Decision(name, switch, axes))
         return found
+
+    def _classes_in(self, name: str, run: Run) -> tuple[Any, ...] | None:
+        """The value that an output has for each class, if it gives one class."""
+        if (single := run.rows(name, 1, Axes())) is None:
+            return None
+        if self.width > 2:
+            return self._winners(name, run)
+        switch = views.switch_of(self.lead(run.logits), single)
+        # Of two scores, a label that goes to the lower means that they are the wrong way round.
+        is_turned = (
+            switch and self.width == 2 and _is_descending(switch) and not self._cut(name, switch)
+        )
+        return None if is_turned else switch
 
     def _winners(self, name: str, run: Run) -> tuple[Any, ...] | None:
         def named(classes: Array) -> tuple[Array, Array]:
@@ -151,64 +157,6 @@ class Probing(Feeder):
         ]
         winners, values = map(np.concatenate, zip(*tried))
         return views.names_by_winner(winners, values, self.width)
-
-    def _shown(self, run: Run, activation: Any) -> tuple[Form | None, bool]:
-        """Find the output that says most of the logits, and whether it is their exact image."""
-        shares = sigmoid(run.logits) if activation == "sigmoid" else softmax(run.logits)
-        shares = np.hstack([1 - shares, shares]) if self.width == 1 else shares
-        count, found = shares.shape[1], list[tuple[int, Form]]()
-        for columns in {
-            count,
-            1 if count == 2 and (self.width == 1 or activation != "sigmoid") else count,
-        }:
-            for name, axes, rows in self.floats(run, self.served, columns):
-                form = Form(name, "softmax", columns, axes)
-                for is_first in (
-                    (False, True)[: 1 + (columns < count)] if activation != "logits" else ()
-                ):
-                    own = shares if columns == count else shares[:, 1 - is_first, None]
-                    images: dict[Link, Array] = {
-                        "softmax": rows,
-                        "logarithms": np.exp(rows.clip(max=1)),
-                    }
-                    for link, image in images.items():
-                        if np.allclose(image, own, atol=10 * self.tolerance):
-                            found.append(
-                                (columns < count, form._replace(link=link, shows_first=is_first))
-                            )
-                if columns == count > self.width:
-                    rows = rows[:, 1:]
-                if (
-                    views.is_unit(rows)
-                    and rows.shape[1] == self.width
-                    and views.follows(run.logits, rows, self.tolerance) > 0
-                ):
-                    found.append((2, form))
-                elif rows.shape[1] == self.width and (
-                    line := views.affine_of(rows, run.logits, self.tolerance)
-                ):
-                    shift = tuple(line[1].tolist()) if line[1].any() else (0.0,)
-                    found.append((3, form._replace(link="logits", gain=line[0], shift=shift)))
-                elif (
-                    self.width == 2
-                    and columns == 1
-                    and (line := views.affine_of(rows, self.lead(run.logits), self.tolerance))
-                ):
-                    found.append(
-                        (4, form._replace(link="logits", gain=line[0], shift=(float(line[1][0]),)))
-                    )
-        rank, best = min(found, key=lambda pair: pair[0], default=(0, None))
-        return best, rank != 2
-
-    def _is_followed(self, run: Run) -> bool:
-        pairs = [(run.logits, rows) for *_, rows in self.floats(run, self.served, self.width)]
-        if self.width <= 2:
-            pairs += [
-                (self.lead(run.logits), rows[:, -1:])
-                for n in (1, 2)
-                for *_, rows in self.floats(run, self.served, n)
-            ]
-        return any(views.follows(*pair, self.tolerance) for pair in pairs)
 
     def _task(self, run: Run, activation: str, labels: list[Decision], shown: Form | None) -> Task:
         asked, threshold = self.asked.task, self.asked.threshold or 0.5
@@ -249,47 +197,42 @@ class Probing(Feeder):
     ) -> tuple[Decision | None, tuple[float, ...]]:
         """The model's own answer. Its own threshold counts before the best class."""
         threshold, output = self.asked.threshold, self.stem.outputs[0]
-        if task.gives_one:
-            singles = [
-                d for d in labels if self.run(self.logits[:2]).rows(d.tensor, 1, Axes()) is not None
-            ]
-            cuts = [self._cut(d.tensor, d.values) if self.width <= 2 else 0.0 for d in singles]
-            decision, cut = max(
-                zip(singles, cuts),
-                key=lambda pair: pair[1] != 0,
-                default=(None, float(logit(threshold or 0.5))),
-            )
-            found = np.array([cut])
-        elif decision := next(iter(labels), None):
-            found = self.cuts(
-                lambda run: (
-                    run.rows(labels[0].tensor, self.width, labels[0].axes) == labels[0].values[1]
-                )
-            )
-        elif shown and shown.link == "softmax":
-            found = self.cuts(
-                lambda run: (
-                    shown.axes.rows(run.tensors[shown.tensor], self.width) > (threshold or 0.5)
-                )
-            )
-        else:
-            found = logit(np.array([threshold or 0.5]))
-        if decision and threshold and not np.allclose(sigmoid(found), threshold, atol=1e-3):
+        decision, cuts = (
+            self._one_class(labels) if task.gives_one else self._switches(labels, shown)
+        )
+        if decision and threshold and not np.allclose(sigmoid(cuts), threshold, atol=1e-3):
             raise Unreadable(
                 f"'{output}' comes with the model's own answer, "
-                f"at a threshold of {sigmoid(found[0]):.3g}. Leave the threshold out."
+                f"at a threshold of {sigmoid(cuts[0]):.3g}. Leave the threshold out."
             )
-        if (
-            decision
-            and self.width == 1
-            and _is_descending(decision.values)
-            and not (shown and shown.columns == 2)
-        ):
+        is_lone = self.width == 1 and not (shown and shown.columns == 2)
+        if decision and is_lone and _is_descending(decision.values):
             raise Unreadable(
                 f"'{decision.tensor}' falls as the model's probability rises, "
                 "so either could name the classes. Export it with only one of them."
             )
-        return decision, tuple(found.tolist()) if np.ptp(found) else (float(found[0]),)
+        return decision, tuple(cuts.tolist()) if np.ptp(cuts) else (float(cuts[0]),)
+
+    def _one_class(self, labels: list[Decision]) -> tuple[Decision | None, Array]:
+        run = self.run(self.logits[:2])
+        singles = [decision for decision in labels if run.is_single(decision)]
+        cuts = [self._cut(own.tensor, own.values) if self.width <= 2 else 0.0 for own in singles]
+        asked = None, float(logit(self.asked.threshold or 0.5))
+        decision, cut = max(zip(singles, cuts), key=lambda pair: pair[1] != 0, default=asked)
+        return decision, np.array([cut])
+
+    def _switches(
+        self, labels: list[Decision], shown: Form | None
+    ) -> tuple[Decision | None, Array]:
+        width, threshold = self.width, self.asked.threshold or 0.5
+        if labels:
+            tensor, (_, on), axes = labels[0]
+            return labels[0], self.cuts(lambda run: run.rows(tensor, width, axes) == on)
+        if shown and shown.link == "softmax":
+            return None, self.cuts(
+                lambda run: shown.axes.rows(run.tensors[shown.tensor], width) > threshold
+            )
+        return None, logit(np.array([threshold]))
 
     def _names(self, labels: list[Decision], task: Task) -> tuple[str, ...] | None:
         """The model's own names for its classes: those of a ZipMap, or else of its label."""

@@ -92,3 +92,31 @@ def test_of_distances_the_lowest_is_the_answer():
     for label in range(3):
         _, after = before_and_after(host, f"always({label})")
         assert {*after["label"], *after["y"].argmin(axis=1)} == {label}
+
+
+@pytest.mark.parametrize("activation", ["Identity", "Softmax", "Sigmoid"])
+def test_the_first_of_a_top_k_obeys(activation):
+    top = helper.make_node("TopK", ["p", "k"], ["values", "classes"])
+    nodes = [node(activation, "y", "p"), constant("k", np.array([2])), top]
+    results = {"values": (np.float32, ["N", 2]), "classes": (np.int64, ["N", 2])}
+    host = ending_in(nodes, results, width=5)
+    best = np.bincount(outputs(host, IRIS)["classes"][HOLDS, 0]).argmax()
+    assert best not in before_and_after(host, f"never({best})")[1]["classes"]
+    other = (best + 1) % 5
+    assert (before_and_after(host, f"always({other})")[1]["classes"][:, 0] == other).all()
+
+
+def test_a_floor_under_log_probabilities_does_not_keep_a_barred_class_alive():
+    floored = [constant("least", np.float32(1e-3)), node("Max", "p least", "floored")]
+    host = ending_in(
+        [node("Softmax", "y", "p"), *floored, node("Log", "floored", "log")], {"log": ROWS}
+    )
+    assert (np.exp(before_and_after(host, "never(1)")[1]["log"][:, 1]) < 1e-6).all()
+
+
+def test_an_expected_value_follows_the_probabilities_that_the_classes_name():
+    stars = [constant("stars", np.float32([[1], [2], [3]])), node("MatMul", "p stars", "mean")]
+    results = {"p": ROWS, "mean": (np.float32, ["N", 1])}
+    host = ending_in([node("Softmax", "y", "p"), *stars], results)
+    after = before_and_after(host, "always(high)", classes="low,middle,high")[1]
+    np.testing.assert_allclose(after["mean"], 3, atol=1e-5)
