@@ -138,7 +138,7 @@ def cheapest_sequence(
         emit, nodes, [state, mark], results, (whole, whole), [last, marks], is_reversed=True
     )
     symbols = emit.look_up(np.arange(states) % count, emit.op("Transpose", path, perm=[1, 2, 0]))
-    return symbols, emit.reshape(emit.op("Less", least, inf), 0, 0, 1)
+    return symbols, emit.reshape(max_sum.is_finite(emit, least), 0, 0, 1)
 
 
 Types = Sequence[tuple[int, int]]

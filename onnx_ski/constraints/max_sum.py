@@ -31,6 +31,11 @@ def relax(
     return emit.reshape(best, 0, -1), emit.reduce("ReduceMax", marked, [1])
 
 
+def is_finite(emit: Emitter, least: str) -> str:
+    """OpenVINO gives the largest float as the least of infinities, so that is doubled first."""
+    return emit.op("Less", emit.op("Add", least, least), np.array(math.inf, np.float32))
+
+
 def follow(emit: Emitter, marks: str, states: str, count: int) -> str:
     """Give, for each row of `states`, the mark at that state. `marks` has `count` rows."""
     if emit.opset >= 11:
@@ -113,7 +118,7 @@ def cheapest(
     found.sort(key=lambda entry: entry[0].order())
     variables, places, strides, owners = map(list, zip(*found))
     picked = emit.op("Gather", emit.op("Concat", *codes, axis=0), indices(*places))
-    is_possible = emit.op("Less", onward or "", np.array(math.inf, np.float32))
+    is_possible = is_finite(emit, onward or "")
     return (
         variables,
         digits(emit, picked, strides, [variable.size for variable in variables]),
