@@ -36,16 +36,9 @@ def named_by_header(
 ) -> Host | None:
     """Give the host with the header's names, or None if it has names or there is no header."""
     declared, inputs = program.declarations, interface(graph).inputs
-    if (
-        declared.features
-        or reading.get("features")
-        or reading.get("tokenizer")
-        or any(head.has_positions for head in heads)
-    ):
-        return None
-    if all(given.width == 1 for given in inputs) or any(
-        given.width is None for given in inputs[1:]
-    ):
+    is_named = declared.features or reading.get("features") or all(g.width == 1 for g in inputs)
+    has_positions = reading.get("tokenizer") or any(head.has_positions for head in heads)
+    if is_named or has_positions or any(given.width is None for given in inputs[1:]):
         return None
     labels = sum(1 if head.task.gives_one or not head.is_settled else head.width for head in heads)
     if not (titles := feature_titles(data, reading, labels, list(declared.side_inputs))):
@@ -110,8 +103,7 @@ def refuse_scrambled(host: Host, rows: Batch, may_be_untrained: bool = False) ->
         if deviations(gains((a, b), len(labels))) > clearly(len(pairs)):
             raise DataError(
                 f"the model does clearly better with {a.name} and {b.name} swapped, "
-                "so the header's "
-                f"order is probably not the model's. {NAME_THE_FEATURES}"
+                f"so the header's order is probably not the model's. {NAME_THE_FEATURES}"
             )
     if not may_be_untrained and is_at_chance(task, given, labels):
         raise DataError(

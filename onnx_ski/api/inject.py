@@ -94,23 +94,18 @@ def inject(
     result. Nothing is written without `output`.
     """
     options.check(weighing, Weighing)
-    if data is None and (
-        idle := [name for name in ("seen", "recalibrate", "say") if weighing.get(name)]
-    ):
-        raise SkiError(
-            f"--{idle[0]} is for training, and needs --data."
-            + " Without, declare ':- say(S).'" * (idle[0] == "say")
-        )
+    for name in ("seen", "recalibrate", "say") if data is None else ():
+        if weighing.get(name):
+            hint = " Without, declare ':- say(S).'" if name == "say" else ""
+            raise SkiError(f"--{name} is for training, and needs --data.{hint}")
     opened = open_any(model)
     graph, file = _host_graph(opened, replace), read_rules(rules, weighing)
     refuse_overwrite(output, data, *file.paths)
     heads = read_heads(graph, file.program, asked_in(weighing))
     choices = Choices(at, enforce, positional, paper, reasons)
     if data is None:
-        patch = _untrained(
-            host_of(graph, heads, file.program, features_in(weighing)), file, choices
-        )
-        training = None
+        host = host_of(graph, heads, file.program, features_in(weighing))
+        patch, training = _untrained(host, file, choices), None
     else:
         patch, training = _trained(graph, heads, file, choices, data, weighing)
     patch = dataclasses.replace(

@@ -33,13 +33,10 @@ _QUANTISED = 0.05
 
 def read_head(graph: Graph, stem: Stem, asked: Asked) -> Head:
     reader = _Reader(graph, stem, asked)
-    is_regressor = (
-        reader.source is not None and reader.source.op_type in REGRESSORS and not asked.names
-    )
-    gives_values = asked.expects_values or is_regressor
-    if asked.task == "regression" or (
-        gives_values and not (asked.task or is_classifier(graph, stem))
-    ):
+    is_regressor = reader.source is not None and reader.source.op_type in REGRESSORS
+    gives_values = asked.expects_values or (is_regressor and not asked.names)
+    is_regression = gives_values and not (asked.task or is_classifier(graph, stem))
+    if is_regression or asked.task == "regression":
         head = reader.regression()
     else:
         head = reader.classifier()
@@ -59,9 +56,7 @@ def is_classifier(graph: Graph, stem: Stem) -> bool:
 
 class _Reader:
     def __init__(self, graph: Graph, stem: Stem, asked: Asked) -> None:
-        self.graph = graph
-        self.stem = stem
-        self.asked = asked
+        self.graph, self.stem, self.asked = graph, stem, asked
         self.source = graph.producer(stem.root)
         self.served = [served(graph, output) for output in stem.outputs]
         for output in graph.model.proto.graph.output:
@@ -159,19 +154,7 @@ class _Reader:
         axes, width = find_axes(graph, scores, sizes, asked, gives_values=True)
         form = Form(scores, "logits", width, axes)
         names = asked.names if len(asked.names or ()) == width or asked.expects_values else None
-        squashed = (
-            [graph.producer(name) for name in self.chain[1 : self.chain.index(scores) + 1]]
-            if scores in self.chain
-            else []
-        )
-        linear = next(
-            (
-                n.input[0]
-                for n in squashed
-                if n and n.op_type in _KEEP_A_RANGE and n.input[0] in graph.maker
-            ),
-            None,
-        )
+        linear = self._before_squashing(scores)
         is_alike = linear is not None and not asked.scores and self._layout(linear)[1] == sizes
         plain = [
             name for name in same if graph.shape(name) == graph.shape(scores) or not axes.positions
@@ -186,18 +169,27 @@ class _Reader:
             linear=linear if is_alike else None,
         )
 
+    def _before_squashing(self, scores: str) -> str | None:
+        """Find what goes into the first operator that keeps a regression within a range."""
+        end = self.chain.index(scores) + 1 if scores in self.chain else 0
+        for node in map(self.graph.producer, self.chain[1:end]):
+            if node and node.op_type in _KEEP_A_RANGE and node.input[0] in self.graph.maker:
+                return node.input[0]
+        return None
+
+    def _misfit(self, reading: Reading) -> tuple[bool, int]:
+        """Order readings by whether they have the classes that were named, and then by rank."""
+        return len(self.asked.names or ()) not in (0, reading.head.task.classes.count), reading.rank
+
     def classifier(self) -> Head:
-        readings, faults, count = list[Reading](), list[ModelError](), len(self.asked.names or ())
+        readings, faults = list[Reading](), list[ModelError]()
         for tensor, link, gain, is_paired in self._candidates():
             try:
                 readings.append(self._read(tensor, link, gain, is_paired))
             except ModelError as fault:
                 faults.append(fault)
                 continue
-            if readings[-1].rank == probing.EXACT and count in (
-                0,
-                readings[-1].head.task.classes.count,
-            ):
+            if self._misfit(readings[-1]) == (False, probing.EXACT):
                 break
         # Raw scores are no fallback for probabilities, which they would put out of range.
         natures = {} if self._is_evident or linear_classifier(self.source) else self._natures
@@ -207,12 +199,9 @@ class _Reader:
         if is_squashed and not self.asked.task and all(r.rank == probing.RAW for r in readings):
             return replace(self.regression(), is_settled=False)
         if not readings:
-            raise next(
-                (f for f in faults if isinstance(f, Unreadable)),
-                faults[0] if faults else self._votes(),
-            )
-        best = min(readings, key=lambda r: (count not in (0, r.head.task.classes.count), r.rank))
-        head = best.head
+            reasons = [fault for fault in faults if isinstance(fault, Unreadable)]
+            raise (reasons or faults or [self._votes()])[0]
+        head = min(readings, key=self._misfit).head
         return head if head.is_settled else replace(self.regression(), is_settled=False)
 
     def _votes(self) -> Unreadable:
@@ -225,9 +214,8 @@ class _Reader:
     def _is_evident(self) -> bool:
         """Whether the wiring alone shows logits: a layer, and then at most one usual activation."""
         after = [self.graph.nodes[self.graph.maker[name]].op_type for name in self.chain[1:]]
-        is_usual = after[:1] in ([], ["Softmax"], ["LogSoftmax"], ["Sigmoid"]) and set(
-            after[1:]
-        ) <= set(SAME_VALUES)
+        is_activated = after[:1] in ([], ["Softmax"], ["LogSoftmax"], ["Sigmoid"])
+        is_usual = is_activated and all(op in SAME_VALUES for op in after[1:])
         return (
             is_unbounded(self.graph, self.chain[0])
             and is_usual
@@ -239,22 +227,22 @@ class _Reader:
     @cached_property
     def _swept(self) -> dict[str, Array] | None:
         """Run the tail over its whole range, if known. The last third of the rows is wild."""
-        if (
-            not is_unbounded(self.graph, self.chain[0])
-            or self.picks
-            or len(self.chain) > _MOST_TRIED
-        ):
+        is_long = len(self.chain) > _MOST_TRIED
+        if self.picks or is_long or not is_unbounded(self.graph, self.chain[0]):
             return None
         try:
             dtype, _, shape = self._layout(self.chain[0])
             scales = np.repeat([1, 1e2, 1e4], 2 if np.prod(shape) > 1000 else 16)[:, None]
             rows = np.random.default_rng(0).normal(size=(len(scales), int(np.prod(shape)))) * scales
             wanted = [*self.chain, *self.served]
-            return Tail(
-                self.graph, self.chain[0], (dtype, shape), Axes(), wanted, size=self._size
-            ).run(rows)[0]
+            tail = Tail(self.graph, self.chain[0], (dtype, shape), Axes(), wanted, size=self._size)
+            return tail.run(rows)[0]
         except ModelError:
             return None
+
+    @property
+    def _seen(self) -> dict[str, Array]:
+        return self._swept or self.sample.tensors
 
     @cached_property
     def _tolerance(self) -> float:
@@ -269,7 +257,7 @@ class _Reader:
     def _natures(self) -> dict[str, str]:
         """Tell whether each shared tensor lies in [0, 1], in another range, or anywhere."""
         natures, graph = {}, self.graph
-        for name, values in (self._swept or self.sample.tensors).items():
+        for name, values in self._seen.items():
             if values.dtype.kind != "f" or name not in graph.maker:
                 continue
             sizes = np.nan_to_num(np.abs(values.astype(float)))
@@ -288,45 +276,37 @@ class _Reader:
 
     def _candidates(self) -> Iterator[tuple[str, Link, float, bool]]:
         """List each possible score tensor, its link and gain, and if it has one logit."""
-        graph, node = self.graph, self.source
-        if (
-            node is not None
-            and (linear := linear_classifier(node))
-            and self.stem.root == self.chain[0]
-        ):
+        graph, linear = self.graph, linear_classifier(self.source)
+        if linear and self.stem.root == self.chain[0]:
             yield self.stem.root, linear[0], 1.0, linear[1]
             return
         if self._is_evident and self.chain[0] in graph.maker:
             yield self.chain[0], "logits", 1.0, False
             return
-        names = [
-            name
-            for name in self.chain[-_MOST_TRIED:][::-1]
-            if name in graph.maker and name in self._natures
-        ]
+        names = [name for name in self.chain[-_MOST_TRIED:][::-1] if name in self._natures]
         names = [self.asked.scores] if self.asked.scores in names else names
         is_fused = any(unfused(graph, name) for name in names)
         for name in names if not is_fused else ():
-            is_shown = self._natures[name] == "bounded" and any(
-                self.graph.has_values_of(o, name) for o in self.served
-            )
-            # What reads log-probabilities counts on their adding up, which a guard would undo.
-            is_final = is_shown or (
-                name != self.chain[0]
-                and views.is_log_normalised((self._swept or self.sample.tensors)[name])
-            )
-            if self._natures[name] != "unit" and not is_final and (gain := self._gain(name)):
+            if self._may_be_logits(name) and (gain := self._gain(name)):
                 yield name, "logits", gain, False
         for name in names:
             is_shares = self._natures[name] == "unit" or self._is_normalised(name)
             if is_shares and (not is_fused or unfused(graph, name)):
                 yield name, "softmax", 1.0, False
 
+    def _may_be_logits(self, name: str) -> bool:
+        nature = self._natures[name]
+        if nature == "bounded" and any(self.graph.has_values_of(o, name) for o in self.served):
+            return False
+        # What reads log-probabilities counts on their adding up, which a guard would undo.
+        is_logarithm = name != self.chain[0] and views.is_log_normalised(self._seen[name])
+        return nature != "unit" and not is_logarithm
+
     def _is_normalised(self, name: str) -> bool:
         """Whether a tensor holds weights, such as votes, that the tail divides by their sum."""
         readers = {self.graph.nodes[index].op_type for index in self.graph.readers[name]}
         is_summed = not readers.isdisjoint(("ReduceSum", "ReduceL1", "Normalizer"))
-        return is_summed and not ((self._swept or self.sample.tensors)[name] < 0).any()
+        return is_summed and not (self._seen[name] < 0).any()
 
     def _gain(self, name: str) -> float:
         """See whether a classifier's own label goes to its highest score or its lowest."""
@@ -336,13 +316,8 @@ class _Reader:
         scores, labels = tensors[name].reshape(self.sample.count, -1), np.array(pick.values, object)
         known = np.isfinite(scores).all(axis=1)
         for gain in (1.0, -1.0) if scores.shape[1] == len(labels) else ():
-            if (
-                not known.any()
-                or (labels[(gain * scores).argmax(axis=1)] == tensors[pick.tensor].ravel())[
-                    known
-                ].mean()
-                > 0.8
-            ):
+            agrees = labels[(gain * scores).argmax(axis=1)] == tensors[pick.tensor].ravel()
+            if not known.any() or agrees[known].mean() > 0.8:
                 return gain
         return 0.0
 
@@ -351,24 +326,10 @@ class _Reader:
         dtype, sizes, shape = self._layout(tensor)
         axes, columns = find_axes(graph, tensor, sizes, asked, gives_values=False)
         after = sorted(graph.downstream([tensor]) & graph.upstream(self.served))
-        inner = [
-            name
-            for index in after
-            for name in graph.nodes[index].output[:1]
-            if name in graph.valued
-        ]
-        inner = [name for name in inner if (graph.layout(name) or ("",))[0] in FLOATS][
-            :_MOST_WATCHED
-        ]
-        tail = Tail(
-            graph,
-            tensor,
-            (dtype, shape),
-            axes,
-            list(dict.fromkeys([*self.served, *inner])),
-            self.picks,
-            self._size,
-        )
+        made = [name for index in after for name in graph.nodes[index].output[:1]]
+        inner = [n for n in made if n in graph.valued and (graph.layout(n) or ("",))[0] in FLOATS]
+        wanted = list(dict.fromkeys([*self.served, *inner[:_MOST_WATCHED]]))
+        tail = Tail(graph, tensor, (dtype, shape), axes, wanted, self.picks, self._size)
 
         def read(link: Link) -> Reading:
             form = Form(tensor, link, columns, axes, gain)
@@ -379,14 +340,10 @@ class _Reader:
 
         if link != "softmax" or linear_classifier(graph.producer(tensor)):
             return read(link)
-        totals = axes.rows((self._swept or self.sample.tensors)[tensor], columns).sum(axis=1)
+        totals = axes.rows(self._seen[tensor], columns).sum(axis=1)
         if columns > 1 and asked.task != "multilabel":
             reading = read("softmax")
-            is_one = (
-                reading.head.decision
-                or asked.task
-                or np.allclose(totals[np.isfinite(totals)], 1, atol=0.1)
-            )
-            if is_one:
+            sums_to_one = np.allclose(totals[np.isfinite(totals)], 1, atol=0.1)
+            if reading.head.decision or asked.task or sums_to_one:
                 return reading
         return read("sigmoid")

@@ -44,9 +44,8 @@ def build(patch: Patch) -> Built:
     scoring.answers = lambda index: _answers(scoring, host.heads[index], logits[index])
     outputs = _added_outputs(scoring)
     names = [given.name for given in (*theory.schema.side_inputs, *outputs)]
-    if taken := set(names).intersection(all_names(host.graph.model.proto.graph)) | {
-        n for n in names if names.count(n) > 1
-    }:
+    taken = set(names).intersection(all_names(host.graph.model.proto.graph))
+    if taken := taken | {name for name in names if names.count(name) > 1}:
         raise ModelError(
             f"the model already uses the name {listing(taken)}. Rename it in the rules."
         )
@@ -77,22 +76,25 @@ def _answers(scoring: Scoring, head: Head, logits: str) -> str:
     return emit.op("Concat", emit.op("Not", is_second), is_second, axis=axis)
 
 
+def _reasons(scoring: Scoring) -> list[Node]:
+    """Whether each weighted or guaranteed clause holds, in the file's order."""
+    theory, clauses = scoring.patch.theory, dict[int, list[Node]]()
+    for rule in theory.rules:
+        if rule.kind not in ("learned", "at_most", "at_least"):
+            clauses.setdefault(rule.clause.start, []).append(rule.holds)
+    cannot = "--reasons cannot add its output, because"
+    if not clauses:
+        raise ModelError(f"{cannot} no clause is weighted or guaranteed.")
+    if REASONS in theory.exposed:
+        raise ModelError(f"{cannot} a helper is exposed under that name.")
+    return [scoring.builder.any_of(truths) for truths in clauses.values()]
+
+
 def _added_outputs(scoring: Scoring) -> list[Input]:
     emit, theory, builder = scoring.emit, scoring.patch.theory, scoring.builder
     groups: dict[str, Sequence[Node]] = {name: [node] for name, node in theory.exposed.items()}
     if scoring.patch.plan.choices.reasons:
-        clauses: dict[int, list[Node]] = {}
-        for rule in theory.rules:
-            if rule.kind not in ("learned", "at_most", "at_least"):
-                clauses.setdefault(rule.clause.start, []).append(rule.holds)
-        if not clauses or REASONS in groups:
-            cause = (
-                "a helper is exposed under that name"
-                if clauses
-                else "no clause is weighted or guaranteed"
-            )
-            raise ModelError(f"--reasons cannot add its output, because {cause}.")
-        groups[REASONS] = [builder.any_of(truths) for truths in clauses.values()]
+        groups[REASONS] = _reasons(scoring)
     emit.scope, added, head = "outputs/", [], scoring.heads[0]
     for name, nodes in groups.items():
         types = [builder.type(node) for node in nodes]
@@ -119,13 +121,8 @@ def _close(scoring: Scoring, index: int, logits: str) -> None:
         for pick in head.picks:
             label, attach = scoring.splice.detach(pick.tensor)
             new = host_logits.close_pick(emit, head, pick, logits)
-            attach(
-                emit.op(
-                    "Reshape",
-                    emit.op("Where", changed, new, emit.reshape(label, -1, 1)),
-                    emit.op("Shape", label),
-                )
-            )
+            picked = emit.op("Where", changed, new, emit.reshape(label, -1, 1))
+            attach(emit.op("Reshape", picked, emit.op("Shape", label)))
         own = host_logits.in_order(emit, graph, head, scores)
         logits = emit.op("Where", changed, host_logits.close_scores(emit, head, logits), own)
     scoring.attach[index](host_logits.laid_out(emit, graph, head, logits, scores))
@@ -138,8 +135,7 @@ def _refuse_unreached(host: Host) -> None:
             raise ModelError(
                 f"{listing(map(repr, strays))} comes from the same layers as '{head.name}' but not "
                 "from its scores, so rules would not reach it. Export the model without it, "
-                "or make "
-                "it from those scores."
+                "or make it from those scores."
             )
         later = graph.downstream([head.linear or head.scores.tensor])
         for other in host.heads:

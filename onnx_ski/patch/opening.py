@@ -57,14 +57,9 @@ class Opened:
                 self.model, self.graph(), record.read_text(self.model)
             )
         if self.original is None:
-            graph = plan.host.graph
-            plan = replace(
-                plan,
-                host=replace(
-                    plan.host, heads=tuple(_found_again(graph, head) for head in plan.host.heads)
-                ),
-            )
-            plan = replace(plan, theory=replace(plan.theory, offered=()))
+            heads = tuple(_found_again(plan.host.graph, head) for head in plan.host.heads)
+            host, theory = replace(plan.host, heads=heads), replace(plan.theory, offered=())
+            plan = replace(plan, host=host, theory=theory)
             return Patch(plan, untrained(plan), self.record.host_trained)
         readouts = tuple(
             blank_readout(plan, head, truths) for head, truths in enumerate(saved.truths)
