@@ -24,9 +24,10 @@ from onnx_ski.language.guesses import apparent_features, apparent_texts
 from onnx_ski.options import Reading
 from onnx_ski.patch.alone import rules_alone, unplaced
 from onnx_ski.patch.compiling import host_of, patch_of, read_heads, with_declared
-from onnx_ski.patch.guard import guard, relation_parts
+from onnx_ski.patch.guard import guard
 from onnx_ski.patch.patch import Patch
 from onnx_ski.patch.plan import Choices
+from onnx_ski.patch.relating import relation_parts
 from onnx_ski.patch.scoring import Scoring
 
 if TYPE_CHECKING:

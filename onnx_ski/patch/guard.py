@@ -1,21 +1,11 @@
 """The second half of a patch: makes every head's logits obey the guarantees."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from onnx_ski.circuit.classes import Classes
 from onnx_ski.circuit.theory import GUARANTEED, Place
-from onnx_ski.constraints.decoding import Decoder
-from onnx_ski.constraints.logits import Side
-from onnx_ski.constraints.parts import Parts, compile_parts
-from onnx_ski.constraints.relations import Relations
-from onnx_ski.constraints.repair import Repair
-from onnx_ski.errors import ModelError
 from onnx_ski.graph.emitter import indices
 from onnx_ski.host.head import Head
 from onnx_ski.patch.scoring import Scoring, as_block, from_block
@@ -53,40 +43,15 @@ def guard(scoring: Scoring, asks_possible: bool = False) -> Guarded:
     emit.scope, guardings = "guard/", [_guarding(scoring, index) for index in range(len(heads))]
     if not any(map(theory.is_relation, theory.rules)):
         return Guarded([_alone(scoring, guarding) for guarding in guardings], [])
-    if len({head.has_positions for head in heads}) > 1:
-        raise ModelError("rules between answers need heads that all have positions, or none.")
-    blocks = [as_block(emit, head, logits) for head, logits in zip(heads, scoring.logits)]
+    # The compilers of relations are slow to import, and most rules have none.
+    from onnx_ski.patch.relating import related
 
-    def on_inputs(blocks: Sequence[str]) -> list[str]:
-        return [
-            h.task.guard(g, b) if theory.about(g.head, *GUARANTEED) else b
-            for h, g, b in zip(heads, guardings, blocks)
-        ]
-
-    if heads[0].task.gives_values:
-        blocks, possible = _repaired(scoring, guardings, blocks, asks_possible)
-        blocks, is_exact = on_inputs(blocks), True
-    else:
-        parts = relation_parts(scoring)
-        sides = [
-            Side(h.task, g, *h.task.settled(g.builder, theory, g.head), _resolution(h))
-            for h, g in zip(heads, guardings)
-        ]
-        decoder = Decoder(sides, on_inputs(blocks), heads[0].has_positions)
-        blocks, possible = decoder.decode(parts), decoder.possible
-        is_exact = all(tree.is_tree for tree in parts.hierarchies)
+    blocks, possible, is_exact = related(scoring, guardings, asks_possible)
     logits = [
         _unpadded(scoring, head, from_block(emit, head, block), before)
         for head, block, before in zip(heads, blocks, scoring.before)
     ]
     return Guarded(logits, possible, is_exact)
-
-
-def _resolution(head: Head) -> float:
-    """How near two logits may be and yet be served as equal. Log-probabilities are the coarsest."""
-    if head.is_plain and not head.activation and head.narrowest == head.dtype:
-        return 0.0
-    return 2 * float(np.finfo(head.narrowest).eps) * (1 + math.log(head.width))
 
 
 def _unpadded(scoring: Scoring, head: Head, logits: str, before: str) -> str:
@@ -96,60 +61,6 @@ def _unpadded(scoring: Scoring, head: Head, logits: str, before: str) -> str:
         return logits
     is_real = emit.reshape(emit.cast(mask.tensor, mask.dtype, bool), 0, -1, 1)
     return emit.op("Where", is_real, logits, before)
-
-
-def relation_parts(scoring: Scoring) -> Parts:
-    builder, theory = scoring.builder, scoring.patch.theory
-    relations = Relations(builder, theory, [head.task for head in scoring.heads])
-    _refuse_unclear(scoring, relations)
-    mask = theory.schema.mask
-    return compile_parts(
-        relations,
-        lambda: (
-            builder.as_truth(builder.node("column", (), mask)) if mask else builder.node("present")
-        ),
-    )
-
-
-def _refuse_unclear(scoring: Scoring, relations: Relations) -> None:
-    theory, heads = scoring.patch.theory, scoring.heads
-    read = {variable for relation in relations.all for variable in relation.variables}
-    for rule in theory.of_kind("floor", "ceiling"):
-        if relations.literal(rule.label or "")[0] in read:
-            message = (
-                "a bound on a probability cannot hold for a class that rules between answers move"
-            )
-            raise theory.error(rule, message, "Use always(c) or never(c) here.")
-    task, is_sequence = heads[0].task, any(offset for r in relations.all for _, offset in r.reads)
-    is_unclear = isinstance(task, Exclusive) and task.is_open and not task.is_stated
-    if is_unclear and not (heads[1:] or is_sequence):
-        raise ModelError(
-            f"'{heads[0].name}' is raw scores, which could be classes or separate labels, and "
-            "rules between answers mean something else for each. Give --task multilabel or "
-            "--task multiclass."
-        )
-
-
-def _repaired(
-    scoring: Scoring, guardings: list[Guarding], blocks: list[str], asks_possible: bool
-) -> tuple[list[str], list[str]]:
-    emit, has_positions = scoring.emit, scoring.heads[0].has_positions
-
-    def flat(block: str) -> str:
-        return (
-            emit.reshape(emit.spread(block, emit.slice(blocks[0], 0, 1, 0)), 0, -1)
-            if has_positions
-            else block
-        )
-
-    widths = [head.width for head in scoring.heads]
-    repair = Repair(guardings, widths, [flat(block) for block in blocks], flat)
-    moved = repair.repaired()
-    moved = [
-        emit.op("Reshape", new, emit.op("Shape", old)) if has_positions else new
-        for new, old in zip(moved, blocks)
-    ]
-    return moved, [repair.possible()] if asks_possible else []
 
 
 def _alone(scoring: Scoring, guarding: Guarding) -> str:
