@@ -8,6 +8,7 @@ import contextlib
 import io
 import logging
 import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from timing import best_times, print_table, use_one_core
 
 import onnx_ski
 
-FEATURES, BATCHES, ROUNDS = 64, (1, 1024), 25
+FEATURES, BATCHES, ROUNDS = 64, (1, 1024), 20
 
 
 def exported(module: torch.nn.Module, features: int) -> onnx.ModelProto:
@@ -95,7 +96,9 @@ def added_times(host, patched: onnx.ModelProto, layers: list[Shield], size: int)
     with torch.no_grad():
         calls += [partial(layer, host(torch.from_numpy(x))) for layer in layers]
         # A slow rival leaves the caches cold, so each call is made twice in a row.
-        times = best_times([call for call in calls for _ in range(2)], ROUNDS)
+        twice = [call for call in calls for _ in range(2)]
+        # On a busy machine the wall clock would count against the longer calls.
+        times = best_times(twice, ROUNDS, clock=time.process_time)
     alone, ours, *theirs = np.reshape(times, (-1, 2)).min(axis=1)
     return [ours - alone, min(theirs[count:]), min(theirs[:count]) - alone]
 

@@ -7,6 +7,7 @@ python benchmarks/relations_tokens.py DATA_FOLDER [--exports FOLDER] [--only PAR
 import argparse
 import logging
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -45,7 +46,8 @@ def latency(data: Path, models: Path, folder: Path) -> None:
         tokens = exports.padded([Tokenizer.from_file(str(host.tokenizer)).encode(text)])
         for length in LENGTHS:
             feeds = {key: values[:, :length] for key, values in tokens.items()}
-            before, after = best_times([partial(s.run, None, feeds) for s in pair], ROUNDS)
+            calls = [partial(session.run, None, feeds) for session in pair]
+            before, after = best_times(calls, ROUNDS, clock=time.process_time)
             times = f"{1e3 * before:.2f}", f"{1e3 * after:.2f}", f"{after / before - 1:+.1%}"
             table.append([name, length, *times])
     print_table(["One text", "Tokens", "Host, ms", "Patched, ms", "Added"], table)

@@ -19,16 +19,21 @@ from onnx import ModelProto
 import onnx_ski
 
 
-def best_times(calls: list[Callable[[], object]], rounds: int, least: float = 0.002) -> list[float]:
+def best_times(
+    calls: list[Callable[[], object]],
+    rounds: int,
+    least: float = 0.002,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Give each call's best time in seconds, repeating quick ones for at least `least`."""
     best = [float("inf")] * len(calls)
     for _ in range(rounds):
         for index, call in enumerate(calls):
             repeats = max(1, int(least / best[index]))
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 call()
-            best[index] = min(best[index], (time.perf_counter() - start) / repeats)
+            best[index] = min(best[index], (clock() - start) / repeats)
     return best
 
 
