@@ -1,5 +1,6 @@
 """The command line: arguments and printing only. Each command imports its function when it runs."""
 
+import atexit
 import gc
 import io
 import logging
@@ -109,6 +110,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage.
     gc.set_threshold(200_000)
+    # At exit, a last collection would only search them all again.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Windows would write a redirected rule file in its code page, and lose other letters.
         encoding = None if sys.stdout.isatty() else "utf-8"
