@@ -31,7 +31,7 @@ log = logging.getLogger("onnx_ski")
 
 def finetune_patch(patch: Patch, rows: Batch, scope: Scope, options: Tuning) -> list[Outcome]:
     """Train each head in turn. The last outcome has the whole result."""
-    if scope == "rules" and not patch.theory.offered:
+    if scope == "rules" and not _has_graft(patch):
         raise TrainingError(
             f"{patch.host.graph.model.name} has no learned rules to train. Inject some, or train "
             "the model's own weights with --train head or --train all."
@@ -42,6 +42,11 @@ def finetune_patch(patch: Patch, rows: Batch, scope: Scope, options: Tuning) -> 
             outcomes.append(_Head(patch, head, rows, scope, options).train())
         patch = outcomes[-1].patch
     return outcomes
+
+
+def _has_graft(patch: Patch) -> bool:
+    """A KBANN's rules are its own weights, so no truth joins it."""
+    return bool(patch.theory.offered) and not patch.plan.choices.logic
 
 
 class _Head:
@@ -81,6 +86,7 @@ class _Head:
             not keeps_point
             or self.options.get("recalibrate")
             or self.options.get("class_weights")
+            or self.patch.plan.choices.logic
             or knows_nothing(sample)
         ):
             return Acceptance(
@@ -101,11 +107,7 @@ class _Head:
     def fit(self, judge: Acceptance) -> tuple[Network, Candidate | None, Descended | None]:
         """Fit the output layer's weights exactly, if they are new. Then descend on everything."""
         patch, options, design, linear = self.patch, self.options, self.design, None
-        if (
-            patch.theory.offered
-            and not design
-            and patch.plan.joins[self.index][-1].role == "output"
-        ):
+        if _has_graft(patch) and not design and patch.plan.joins[self.index][-1].role == "output":
             # A host that is training can scale its own scores.
             say = options.get("say") or (
                 self.readout.say if self.host_weights or self.readout.say != 1 else None
@@ -120,7 +122,7 @@ class _Head:
             linear = selection.choose()
             linear = linear if linear.is_accepted or not self.host_weights else None
             design = linear.design if linear else None
-        elif patch.theory.offered and not design:
+        elif _has_graft(patch) and not design:
             design = next(designs(patch, self.index, judge.examples))
         network = Network(patch, self.trunk, self.examples, judge.point, design, self.host_weights)
         try:

@@ -167,8 +167,13 @@ def test_kbann_has_links_of_omega_and_trains_beyond_its_rules():
     assert sorted(weights_of(network)["ski/level1.weight"].ravel()) == [-4, 0, 0, 0, 0, 4]
     assert weights_of(network)["ski/level1.bias"].tolist() == [-2]
     labels = ((ROWS[:, 0] > 0) & (ROWS[:, 1] <= 0) & (ROWS[:, 2] > -0.5)) * 1
-    training = onnx_ski.finetune(network, (ROWS[:1000], labels[:1000])).training
-    assert training.before.accuracy < 0.94 < 0.97 < training.after.accuracy
+    trained = onnx_ski.finetune(network, (ROWS[:1000], labels[:1000]))
+    before, after = [
+        (scores(model, ROWS[1000:]).argmax(axis=1) == labels[1000:]).mean()
+        for model in (network, trained)
+    ]
+    assert before < 0.94 < 0.97 < after
+    assert trained.training.truths == 0
 
 
 def test_unlabelled_rows_teach_a_separate_label_what_few_labels_cannot():
