@@ -54,6 +54,14 @@ class Ensemble:
             weights=np.delete(self.weights, index),
         )
 
+    def turned(self, index: int, body: Body) -> "Ensemble":
+        """Give the same logits, with a clause that holds just where this one does not."""
+        holds, weights, bias = self.holds.copy(), self.weights.copy(), self.bias.astype(float)
+        bias[body.column] += weights[index]
+        holds[index], weights[index] = 1 - holds[index], -weights[index]
+        bodies = (*self.bodies[:index], body, *self.bodies[index + 1 :])
+        return replace(self, bodies=bodies, holds=holds, weights=weights, bias=bias)
+
     def only(self, rows: Array) -> "Ensemble":
         """Give no weight in the loss to the other rows."""
         return replace(
@@ -79,11 +87,13 @@ class Ensemble:
         return self._losses[0]
 
     @property
+    def _spreads(self) -> Array:
+        """The prior is Cauchy's. Under a normal one, two clauses would share one large weight."""
+        return 1 + RIDGE * (self.weights / self.units[self._columns]) ** 2 / 2
+
+    @property
     def penalised(self) -> float:
-        return float(
-            self.losses.sum(dtype=np.float64)
-            + RIDGE * ((self.weights / self.units[self._columns]) ** 2).sum() / 2
-        )
+        return float(self.losses.sum(dtype=np.float64) + np.log(self._spreads).sum())
 
     def derivatives(self) -> tuple[Array, Array]:
         """Give each row's slope and curvature, for each logit by itself, in its unit."""
@@ -126,12 +136,11 @@ class Ensemble:
         gradient = np.append(
             np.einsum("ij,ij->i", holds, slopes[columns]), np.vdot(slopes, host)
         ).astype(np.float64)
-        gradient[:count] += RIDGE * self.weights / self.units[self._columns]
+        gradient[:count] += RIDGE / self._spreads * self.weights / self.units[self._columns]
         is_pinned = self.say == self.says[int(gradient[-1] < 0)]
         moves = np.array([True] * count + [self.moves_bias] * task.width + [not is_pinned])
-        ridges = np.where(np.arange(len(moves)) < count, RIDGE, RIDGE / 100) + 1e-5 * np.abs(
-            np.diag(hessian)
-        )
+        ridges = np.append(RIDGE / self._spreads, np.full(task.width + 1, RIDGE / 100))
+        ridges += 1e-5 * np.abs(np.diag(hessian))
         return gradient * moves, hessian * moves * moves[:, None] + np.diag(ridges)
 
     def fitted(self) -> "Ensemble":

@@ -171,6 +171,14 @@ class Bins:
         )
         return sums
 
+    def opposite(self, goal: Goal) -> Goal | None:
+        """Give the goal that holds on just the other rows, if there is one."""
+        own = self.features[goal.feature]
+        rest = frozenset(range(own.size - (own.thresholds is not None))) - goal.bins
+        is_sayable = own.thresholds is None or own.size - 1 not in goal.bins
+        is_exact = is_sayable and (own.holds(rest) != own.holds(goal.bins)).all()
+        return goal._replace(bins=rest) if is_exact else None
+
     def holds(self, goals: Sequence[Goal]) -> Array:
         found = np.ones(self.count, bool)
         for goal in goals:

@@ -9,7 +9,8 @@ from onnx_ski.circuit.operations import Array
 from onnx_ski.induction.goals import Bins, Goal, digits
 
 MOST_GOALS = 4
-# Each weight has a normal prior with a deviation of two: in logits, or in a value's own deviations.
+# Near zero, a weight's prior is normal with a deviation of two: in logits, or in a value's own
+# deviations.
 RIDGE = 0.25
 # On many rows any goal is significant, so each must also add this share to its clause's gain.
 _GOAL_SHARE = 0.1
@@ -37,8 +38,8 @@ class Body(NamedTuple):
         return self.column, frozenset(self.goals)
 
 
-def merit(gain: Array, goals: Array | int, cost: Array | float) -> Array:
-    return gain * (1 - _GOAL_SHARE) ** goals - cost
+def merit(gain: Array | float, goals: Array | int, cost: Array | float) -> Array:
+    return np.asarray(gain) * (1 - _GOAL_SHARE) ** goals - cost
 
 
 def _cost(bins: Bins, choices: float, chosen: Array | int) -> Array:
