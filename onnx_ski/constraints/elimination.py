@@ -93,6 +93,34 @@ def with_equalities(rows: Sequence[Row]) -> list[Row]:
     return list(found.values())
 
 
+def without_shortcuts(rows: Sequence[Row]) -> list[Row]:
+    """Drop each plain ordering that a chain of others implies, as A =< B =< C does A =< C."""
+    above: dict[Place, set[Place]] = {}
+    pairs = {index: pair for index, row in enumerate(rows) if (pair := _ordering(row))}
+    for low, high in pairs.values():
+        above.setdefault(low, set()).add(high)
+    implied = set()
+    for index, (low, high) in pairs.items():
+        above[low].discard(high)
+        reached, todo = {low}, [low]
+        while todo and high not in reached:
+            new = above.get(todo.pop(), set()) - reached
+            reached |= new
+            todo += new
+        if high in reached:
+            implied.add(index)
+        else:
+            above[low].add(high)
+    return [row for index, row in enumerate(rows) if index not in implied]
+
+
+def _ordering(row: Row) -> tuple[Place, Place] | None:
+    if row.bound or row.is_equality or row.is_strict or sorted(row.factors.values()) != [-1, 1]:
+        return None
+    high, low = sorted(row.factors, key=row.factors.__getitem__)
+    return low, high
+
+
 class Eliminated(NamedTuple):
     # Each value with the rows that bound it, the last to be settled first.
     steps: list[tuple[Place, list[Row]]]

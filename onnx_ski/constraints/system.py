@@ -19,6 +19,7 @@ from onnx_ski.constraints.elimination import (
     eliminate,
     is_contradiction,
     with_equalities,
+    without_shortcuts,
 )
 from onnx_ski.constraints.linear import Linear, exactly, is_plain
 from onnx_ski.constraints.operands import Moved, Operands, Point
@@ -70,7 +71,7 @@ class System:
                 for sign in (1, -1) if linear.is_equality else (1,):
                     ends = circuit.times(bound, sign), circuit.constant(math.inf)
                     rows.append(self._row(index, circuit.select(holds, *ends), sign))
-        return with_equalities(rows)
+        return without_shortcuts(with_equalities(rows))
 
     def _eliminated(self) -> Eliminated:
         group, theory = self.group, self.operands.theory

@@ -74,6 +74,7 @@ CLOSED = {
     "equalities": (np.array([[1, 1, -1, 0, 0], [0, 2, 0, 1, -1.0]]), ["="] * 2, [0, 3]),
     "one inequality": (np.array([[1, 2, -1, 0, 3.0]]), ["=<"], [1]),
     "an ordering": (chain(5), ["=<"] * 4, [0] * 4),
+    "an ordering with shortcuts": (np.vstack([chain(5), chain(5).cumsum(0)]), ["=<"] * 8, [0] * 8),
     "an ordering within bounds": (
         np.vstack([chain(5), -np.eye(5), np.eye(5)]),
         ["=<"] * 14,
@@ -90,6 +91,12 @@ def test_values_move_to_the_nearest_allowed_point(kind):
     np.testing.assert_allclose(
         found, [nearest(point, *CLOSED[kind]) for point in values], atol=1e-4
     )
+
+
+def test_a_circle_of_orderings_makes_its_values_equal():
+    rules = "always(V0 =< V1). always(V1 =< V2). always(V2 =< V0). always(V0 =< V2)."
+    found = run(patched(3, rules), np.random.default_rng(0).normal(size=(50, 3)))
+    assert (found == found[:, :1]).all()
 
 
 def test_a_rule_may_read_a_feature_and_have_a_condition():
