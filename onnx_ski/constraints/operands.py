@@ -93,8 +93,12 @@ class Operands:
         return self.circuit.as_truth(self.given[self.rules.as_number(linear.holds)])
 
     def read(self, block: str, count: int, dtype: str) -> list[Node]:
+        """Each block is cast by itself, as lowering would first copy them all into one."""
+        circuit = self.circuit
+        block = self.emit.cast(block, dtype, circuit.precision)
         self._widths[block] = count
-        return [self.circuit.node("column", (), Column(block, row, dtype)) for row in range(count)]
+        columns = [Column(block, row, circuit.precision) for row in range(count)]
+        return [circuit.node("column", (), column) for column in columns]
 
     def lower(self, outputs: Sequence[tuple[Sequence[Node], str]]) -> list[str]:
         sources = Sources(self._anchor, self._widths, blocks=frozenset(self._widths))

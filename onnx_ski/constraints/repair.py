@@ -41,7 +41,7 @@ class Repair:
                 self.moves.append(projected(operands, group))
             else:
                 systems.append(System(operands, group, unsolved))
-        solved = [point for batch in _batches(unsolved) for point in _solved(operands, batch)]
+        solved = _solved(operands, unsolved)
         self.moves += [system.moved(solved) for system in systems]
 
     def repaired(self) -> list[str]:
@@ -79,14 +79,18 @@ def _batches(systems: Sequence[list[Row]]) -> list[list[list[Row]]]:
     return batches
 
 
-def _solved(operands: Operands, systems: list[list[Row]]) -> list[Point]:
+def _solved(operands: Operands, systems: Sequence[list[Row]]) -> list[Point]:
     circuit, emit, values = operands.circuit, operands.emit, operands.values
-    rows = [row for system in systems for row in system]
-    rooms = [circuit.total(operands.arithmetic.room(row, values)) for row in rows]
-    (block,) = operands.lower([(rooms, "float32")])
-    if any(row.bound.keys() - {None} for row in rows):
-        # A row that is off has infinite room, or NaN if that is why it is off.
-        block = emit.instead_of_nan(emit.clip(block, -HUGE, HUGE, "float32"), 0, "float32")
-    places, block = nearness.steps_toward(emit, systems, block)
-    steps = operands.read(block, sum(map(len, places)), "float32")
-    return [{p: circuit.total([values[p], steps[k]]) for p, k in own.items()} for own in places]
+    batches, found = _batches(systems), list[Point]()
+    rows = [[row for system in batch for row in system] for batch in batches]
+    rooms = [[circuit.total(operands.arithmetic.room(row, values)) for row in own] for own in rows]
+    blocks = operands.lower([(own, "float32") for own in rooms]) if systems else []
+    for batch, own, block in zip(batches, rows, blocks):
+        if any(row.bound.keys() - {None} for row in own):
+            # A row that is off has infinite room, or NaN if that is why it is off.
+            block = emit.instead_of_nan(emit.clip(block, -HUGE, HUGE, "float32"), 0, "float32")
+        places, block = nearness.steps_toward(emit, batch, block)
+        steps = operands.read(block, sum(map(len, places)), "float32")
+        for system in places:
+            found.append({p: circuit.total([values[p], steps[row]]) for p, row in system.items()})
+    return found
