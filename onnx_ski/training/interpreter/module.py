@@ -27,7 +27,11 @@ class GraphModule(torch.nn.Module):
     """
 
     def __init__(
-        self, model: ModelProto, trainable: Collection[str], batch: int | None = None, positive: Collection[str] = ()
+        self,
+        model: ModelProto,
+        trainable: Collection[str],
+        batch: int | None = None,
+        positive: Collection[str] = (),
     ) -> None:
         super().__init__()
         self._plan, parameters, constants = make_plan(model, frozenset(trainable))
