@@ -7,6 +7,7 @@ import argparse
 import logging
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ import pandas as pd
 import tasks
 from onnx import ModelProto
 from sklearn.datasets import load_diabetes, load_digits
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
 from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_limits
@@ -25,7 +27,7 @@ from timing import print_table
 
 import onnx_ski
 
-FIRST_SEED = 3000
+FIRST_SEED = 4000
 CENSUS_ROWS = 32_561
 
 
@@ -251,7 +253,7 @@ LEAVES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 PEERS = {
     "CART": ("sklearn", cart, LEAVES),
     "FIGS": ("imodels", figs, (8, 12, 16, 24, 32, 48, 64)),
-    "RIPPER": ("wittgenstein", ripper, (None,)),
+    "RIPPER": ("wittgenstein", ripper, (10, 40, 80)),
     "PSyKE": ("psyke", psyke, LEAVES[:11]),
 }
 
@@ -285,7 +287,7 @@ def seconds(folder: Path) -> None:
     task = tasks.census(folder)
     host, own, _ = next(hosts(task, CENSUS_ROWS, 10, 1))
     x, y, rules = task.x[own], task.y[own], declarations(task)
-    many, answers = (np.tile(x, (10, 1)), np.tile(y, 10)), tasks.scores(host, x).argmax(axis=1)
+    many = np.tile(x, (10, 1)), np.tile(y, 10)
     calls = {
         "`suggest`": lambda: onnx_ski.suggest(host, (x, y), rules=rules),
         "`suggest`, ten times the rows": lambda: onnx_ski.suggest(host, many, rules=rules),
@@ -293,7 +295,7 @@ def seconds(folder: Path) -> None:
         "`extract`": lambda: onnx_ski.extract(host, x, rules=rules),
     }
     if find_spec("wittgenstein"):
-        calls["RIPPER, on the host's answers"] = lambda: ripper(x, answers, x[:1], None)
+        calls["RIPPER"] = lambda: ripper(x, y, x[:1], None)
     best = dict.fromkeys(calls, np.inf)
     for name, call in [*calls.items()] * 2:
         start = time.process_time()
@@ -313,6 +315,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     FIRST_SEED = arguments.first_seed
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", ConvergenceWarning)
     with threadpool_limits(1):
         for part in arguments.only:
             PARTS[part](arguments.data)

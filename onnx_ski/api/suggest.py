@@ -224,8 +224,10 @@ def _found(
         ],
         [],
     )
+    grains = growing.grains(ensemble)
     for found in growth.accounts(ensemble):
-        text = writer.clause(found.body.column, found.weight, found.body)
+        column = found.body.column
+        text = writer.clause(column, found.weight, grains[column], found.body)
         clauses.append(
             FoundClause(text, found.weight, found.rows, found.held_back, found.fixes, found.breaks)
         )
@@ -234,7 +236,7 @@ def _found(
         lines += [
             "",
             f"% All {len(examples):,} rows. It balances the others.",
-            writer.clause(column, weight),
+            writer.clause(column, weight, grains[column]),
         ]
     if starts.is_positive(examples) and any(found.weight < 0 for found in clauses):
         lines += [

@@ -216,15 +216,20 @@ def _evidence(before: Ensemble, after: Ensemble) -> float:
     return float(min(gains.sum(), 2 * deviations(gains) ** 2))
 
 
+def grains(ensemble: Ensemble) -> Array:
+    """For each logit, a change that matters: for a value, the size of the errors that are left."""
+    if not ensemble.examples.task.gives_values:
+        return ensemble.units
+    errors = (ensemble.logits - ensemble.examples.labels).std(axis=0)
+    return np.maximum(errors, 1e-3 * ensemble.units)
+
+
 def _in_units_of_error(ensemble: Ensemble) -> Ensemble:
     """A regression's loss is in nats only if it is measured against the errors that are left."""
     examples = ensemble.examples
     if not examples.task.gives_values:
         return ensemble
-    errors = (ensemble.logits - examples.labels).std(axis=0)
-    weights = np.broadcast_to(
-        0.5 / np.maximum(errors, 1e-3 * ensemble.units) ** 2, examples.labels.shape
-    )
+    weights = np.broadcast_to(0.5 / grains(ensemble) ** 2, examples.labels.shape)
     return replace(ensemble, examples=replace(examples, weights=weights))
 
 
@@ -252,5 +257,5 @@ def facts(ensemble: Ensemble) -> dict[int, float]:
     return {
         column: float(own)
         for column, own in enumerate(bias)
-        if abs(own) > 0.01 * ensemble.units[column]
+        if abs(own) > 0.02 * grains(ensemble)[column]
     }

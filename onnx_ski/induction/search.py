@@ -44,7 +44,7 @@ def merit(gain: Array | float, goals: Array | int, cost: Array | float) -> Array
 
 def _cost(bins: Bins, choices: float, chosen: Array | int) -> Array:
     """What it takes to name a goal, in nats: its feature, and some of that feature's choices."""
-    return np.log(len(bins.features)) + np.log(choices) * chosen
+    return np.log(len(bins.features)) + np.log(max(choices, 1)) * chosen
 
 
 class Search:

@@ -1,5 +1,6 @@
 """Writes found clauses as a rule file, with the declarations that `inject` needs and no more."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -96,7 +97,8 @@ class Writer:
                 own, self.names[own.feature.name or ""], bins
             )
 
-    def clause(self, column: int, weight: float, body: Body | None = None) -> str:
+    def clause(self, column: int, weight: float, unit: float, body: Body | None = None) -> str:
+        """Round to a hundredth of `unit`, even if large weights all but cancel."""
         task, names = self.head.task, self.head.task.classes.names
         if task.gives_values:
             head = term("output", *[self._outputs()[column]] * (task.width > 1))
@@ -104,9 +106,7 @@ class Writer:
             if task.gives_one and len(names) == 2:
                 column, weight = int((weight > 0) == (column == task.width - 1)), abs(weight)
             head = term("class", _constant(names[column]))
-        # A value needs more digits than a logit, and the fact that holds its mean needs most.
-        figures = (3 if body else 4) if task.gives_values else 2
-        rounded = float(f"{weight:.{figures}g}")
+        rounded = round(weight, 2 - round(math.log10(unit)))
         goals = tuple(self._goals(body)) if body else ()
         is_whole = 10 <= abs(rounded) < 1e15 and rounded.is_integer()
         return print_clause(Clause(head, goals, int(rounded) if is_whole else rounded, 0, 0))

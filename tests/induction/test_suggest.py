@@ -110,6 +110,22 @@ def test_a_few_wild_values_of_a_regression_give_no_rule():
         assert not onnx_ski.suggest(linear(np.eye(4, 1)), (ROWS, values), task="regression").text
 
 
+def test_what_is_written_serves_what_was_fitted_though_large_weights_cancel():
+    is_faulty = np.any(ROWS[:, 1:] >= 1.5, axis=1)
+    labels = drawn(2 * A + 12 * is_faulty)
+    found, patched = suggested(binary(2), labels)
+    shares = np.abs(1 - labels - scores(patched, ROWS)[:, 0])
+    assert -np.log(shares).mean() == pytest.approx(found.after.loss, abs=1e-3)
+    for clause in found.clauses:
+        assert abs(float(clause.text.split()[0])) == pytest.approx(abs(clause.weight), abs=0.006)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_feature_that_never_varies_is_passed_over():
+    found, _ = suggested(binary(2), drawn(2 * A + 5 * (B >= 1)), rows=ROWS * [1, 1, 0, 1])
+    assert goals_in(found)[0] == ["B >= 1"]
+
+
 def test_two_goals_on_one_number_are_one_range_with_round_ends():
     found, _ = suggested(binary(2), drawn(2 * A + 5 * ((B >= -0.5) & (B < 0.5))))
     assert goals_in(found)[0] == ["B in [-0.5, 0.5]"]
