@@ -70,6 +70,8 @@ class FoundRules:
     after: Metrics
     # Whether the model is so good on the rows that they cannot show its faults.
     is_too_good: bool = False
+    # The rule file that the model already holds, if the clauses are to be added to one.
+    adds_to: str | None = None
 
 
 def suggest(
@@ -102,6 +104,7 @@ def suggest(
         found,
         output=write_text(found.text, output) if found.text else None,
         is_too_good=not is_out_of_fold and is_too_good(start.examples),
+        adds_to=patch.theory.source.name if subject.patch else None,
     )
 
 

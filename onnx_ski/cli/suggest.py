@@ -25,12 +25,11 @@ def run(
         result = onnx_ski.suggest(
             model, data, output, max_rules=max_rules, rules=rules, progress=progress, **evidence
         )
-    show(
-        result,
-        json,
-        result.before.change_to(result.after),
-        printing.command("inject", model, output),
-    )
+    following = printing.command("inject", model, output)
+    if result.adds_to:
+        again = printing.command("inject", model, "RULES", "--replace")
+        following = f"append them to {result.adds_to}, and give that as RULES:\n{again}"
+    show(result, json, result.before.change_to(result.after), following)
 
 
 def show(result: "FoundRules", json: bool, figure: str, following: str) -> None:
