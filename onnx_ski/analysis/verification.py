@@ -186,7 +186,9 @@ class _Trial:
             if self.theory.circuit.types[r.holds].stage < Stage.ANSWERS
         ]
         self._aim_at(guarantees)
-        if self.theory.of_kind(*GUARANTEED):
+        if not self.guarded and any(map(self.theory.is_relation, self.theory.rules)):
+            yield f"guarantees kept on {counted(self.rows, 'probe row')}, as the host keeps them"
+        elif self.theory.of_kind(*GUARANTEED):
             yield (
                 f"guarantees kept on the {self.guarded:,} of {counted(self.rows, 'probe row')} "
                 "where one holds"

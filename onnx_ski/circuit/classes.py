@@ -43,14 +43,19 @@ class Classes:
     declared: tuple[str, ...] | None = None
     own: tuple[str, ...] | None = None  # the labels that the model itself holds
 
-    def require_fit(self) -> None:
+    def require_fit(self, are_values: bool = False) -> None:
         """Refuse declared classes that cannot be the model's."""
         declared, own = self.declared, self.own or ()
         if declared is None:
             return
         if len(declared) != self.count:
-            given = f"{counted(len(declared), 'class')} ({listing(declared)})"
-            raise RuleError(f"the rules or --classes give {given}, but the model has {self.count}.")
+            who, noun = (
+                ("the rules name", "output")
+                if are_values
+                else ("the rules or --classes give", "class")
+            )
+            given = f"{counted(len(declared), noun)} ({listing(declared)})"
+            raise RuleError(f"{who} {given}, but the model has {self.count}.")
         if len(set(declared)) < self.count:
             raise RuleError(f"a class is listed twice in {listing(declared)}.")
         ours, theirs = list(map(plain, declared)), list(map(plain, own))

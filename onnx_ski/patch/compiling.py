@@ -54,7 +54,7 @@ def read_heads(graph: Graph, program: Program, asked: Asked) -> tuple[Head, ...]
     else:
         heads = (choose_head(graph, asked),)
     for head in (head for head in heads if head.is_settled):
-        head.task.classes.require_fit()
+        head.task.classes.require_fit(head.task.gives_values)
         if head.task.gives_values != bool(declared.outputs) and (
             declared.outputs or declared.heads
         ):
