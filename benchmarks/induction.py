@@ -316,6 +316,7 @@ if __name__ == "__main__":
     FIRST_SEED = arguments.first_seed
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", ConvergenceWarning)
+    warnings.filterwarnings("ignore", module="wittgenstein")
     with threadpool_limits(1):
         for part in arguments.only:
             PARTS[part](arguments.data)
