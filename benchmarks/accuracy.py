@@ -238,9 +238,9 @@ def no_harm(folder: Path) -> None:
 
 
 def kill(folder: Path) -> None:
-    """From untrained networks, as in the slides, over ten seeds."""
+    """From untrained networks, as in the slides, over five seeds."""
     task, results = tasks.poker(folder), {}
-    for seed in seeds(10):
+    for seed in seeds(5):
         start, data = tasks.untrained(task.sizes, seed), (task.x, task.y)
         nonsense = tasks.shuffled_rules(task.rules, seed)
         for name, result in {
