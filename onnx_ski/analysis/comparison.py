@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -79,7 +80,7 @@ class Changes:
         self.task, self.tally, self.classes = task, task.tally(), ClassChanges(task)
         self.changed = self.fixed = self.broken = self.unattributed = 0
         self.examples: list[Example] = []
-        self._gain = self._squared_gain = 0.0
+        self.gain = self.squared_gain = 0.0
         self._ranked: list[tuple[Array, Array, Array]] = []
 
     def add(
@@ -99,19 +100,9 @@ class Changes:
         self.changed += int(is_changed.sum())
         self.fixed = self.fixed + int((gains > 0).sum())
         self.broken = self.broken + int((gains < 0).sum())
-        self._gain = self._gain + finite.sum()
-        self._squared_gain = self._squared_gain + (finite**2).sum()
+        self.gain = self.gain + finite.sum()
+        self.squared_gain = self.squared_gain + (finite**2).sum()
         return is_changed, gains
-
-    def p_value(self) -> float:
-        if not self.task.gives_values:
-            return sign_test(self.fixed, self.broken)
-        # The normal approximation to flipping the signs of the gains at random.
-        return (
-            math.erfc(abs(self._gain) / (2 * self._squared_gain) ** 0.5)
-            if self._squared_gain
-            else 1.0
-        )
 
     def worse(self, before: Metrics, after: Metrics) -> list[str]:
         """Say what clearly fell."""
@@ -142,6 +133,15 @@ class Changes:
                 influence[own] += (moved - moved.mean()) / len(moved)
             change += float(moved.mean())
         return change / max(float(np.sqrt((influence**2).sum())), 1e-12)
+
+
+def p_value(heads: Sequence[Changes]) -> float:
+    """The chance of so uneven a result, over the answers of all heads."""
+    if not heads[0].task.gives_values:
+        return sign_test(sum(own.fixed for own in heads), sum(own.broken for own in heads))
+    # The normal approximation to flipping the signs of the gains at random.
+    gain, squared = sum(own.gain for own in heads), sum(own.squared_gain for own in heads)
+    return math.erfc(abs(gain) / (2 * squared) ** 0.5) if squared else 1.0
 
 
 def _beaten(scores: Array, own: Array) -> Array:

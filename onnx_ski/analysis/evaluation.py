@@ -9,7 +9,15 @@ import numpy as np
 from onnx_ski.analysis.attribution import Attributor
 from onnx_ski.analysis.baseline import Baseline
 from onnx_ski.analysis.clauses import ClauseFigures, ClauseTally
-from onnx_ski.analysis.comparison import MOST_EXAMPLES, Changes, Comparison, Example, Revision, cost
+from onnx_ski.analysis.comparison import (
+    MOST_EXAMPLES,
+    Changes,
+    Comparison,
+    Example,
+    Revision,
+    cost,
+    p_value,
+)
 from onnx_ski.analysis.groups import Groups, GroupTally
 from onnx_ski.analysis.observer import Observed, Observer
 from onnx_ski.analysis.revisions import revised
@@ -199,7 +207,7 @@ class Evaluator:
             sum(changes.changed for changes in everyone),
             sum(changes.fixed for changes in everyone) if metrics else None,
             sum(changes.broken for changes in everyone) if metrics else None,
-            own.p_value() if metrics else None,
+            p_value(everyone) if metrics else None,
             sum(changes.unattributed for changes in everyone),
             [example for changes in everyone for example in changes.examples][:MOST_EXAMPLES],
             cost(baseline.predictor, sample),

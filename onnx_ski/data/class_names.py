@@ -44,7 +44,9 @@ def _listed(path: Path) -> list[str]:
     try:
         labels = json.loads(text)["id2label"]
         return [str(labels[str(index)]).strip() for index in range(len(labels))]
-    except (ValueError, LookupError, TypeError):
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path} is not valid JSON: {error}") from error
+    except (LookupError, TypeError):
         raise DataError(
             f"{path} has no 'id2label' with a class for each index from 0. "
             "Give a file with one name a line."

@@ -224,3 +224,10 @@ def test_no_cell_of_a_prediction_is_a_formula(cli):
         json.loads(cli("predict", "patched.onnx", "rows.csv", "--json").out)[59]["prediction"]
         == "=1+1"
     )
+
+
+def test_the_p_value_of_several_heads_is_that_of_the_counts_beside_it():
+    host, data = MODELS / "kinds.onnx", MODELS / "kinds.csv"
+    patched = onnx_ski.inject(host, RULES / "kinds.pl")
+    found = onnx_ski.evaluate(patched, data, against=host).comparison
+    assert found.p_value == pytest.approx(binomtest(found.fixed, found.fixed + found.broken).pvalue)
