@@ -38,7 +38,9 @@ def standing(circuit: Builder, theory: Theory, head: int, count: int) -> Standin
         stands = circuit.unless(rule.holds, barred[column])
         if barred[column] != surely[column]:
             upheld.setdefault(column, []).append(circuit.unless(rule.outright, surely[column]))
-            stands = circuit.any_of([stands, upheld[column][-1]])
+            # What is barred outright is barred, so for a sure clause one way covers both.
+            ways = [] if rule.outright == rule.holds else [stands]
+            stands = circuit.any_of([*ways, upheld[column][-1]])
         always.append((rule, column, stands))
     for column, truths in upheld.items():
         barred[column] = circuit.unless(barred[column], circuit.any_of(truths))
@@ -49,7 +51,10 @@ def switched_on(circuit: Builder, stands: Standing) -> list[Node]:
     """For each class, whether an `always` stands that no earlier one of a list has displaced."""
     on: dict[int, list[Node]] = {}
     for rule, column, truth in stands.always:
-        on.setdefault(column, []).append(circuit.all_of([truth, rule.decides]))
+        is_first = rule.decides == rule.holds
+        on.setdefault(column, []).append(
+            truth if is_first else circuit.all_of([truth, rule.decides])
+        )
     return [circuit.any_of(on[c]) if c in on else FALSE for c in range(len(stands.barred))]
 
 
