@@ -83,7 +83,8 @@ def fit(
     size, middle, width = unit(examples, point), pivot(examples), examples.task.width
     dtype = np.float32 if examples.scores.size > _WIDE else np.float64
     centre = np.broadcast_to(centre, (features.shape[1], width))
-    features, host = features.astype(dtype, copy=False), examples.scores - middle.astype(dtype)
+    features = features.astype(dtype, copy=False)
+    spread = np.var(examples.scores, axis=0).astype(dtype)
     # The bias is held only as much as a class with a handful of rows needs.
     ridges = np.append(np.full(features.shape[1] - 1, ridge), min(ridge, 1.0))[:, None]
     # L-BFGS works in coordinates in which the loss is about round.
@@ -92,7 +93,7 @@ def fit(
     ).T
     inverse, step = (
         np.linalg.inv(root),
-        1 / np.sqrt(1 + np.sum(np.var(host, axis=0) / size**2) * len(host) / width),
+        1 / np.sqrt(1 + np.sum(spread / size**2) * len(examples) / width),
     )
 
     # A block of rows at a time keeps the temporaries of a wide head small.
@@ -110,13 +111,14 @@ def fit(
         total, by_say, by_weight = (ridges * change**2).sum() / 2, 0.0, ridges * change
         for rows, part in blocks:
             scores = features[rows] @ weights.astype(dtype)
-            scores += say * host[rows]
+            host = part.scores - middle.astype(dtype)
+            scores += say * host
             logits, slope = part.logits(scores)
             losses, slopes = point.losses(part, logits)
             slopes = slopes.astype(dtype, copy=False)
             slopes *= slope * point.gain
             total += losses.sum(dtype=np.float64)
-            by_say += float(np.vdot(slopes, host[rows]))
+            by_say += float(np.vdot(slopes, host))
             by_weight += (features[rows].T @ slopes) * size
         return total, np.append(by_say * step, inverse.T @ by_weight)
 
