@@ -69,9 +69,19 @@ def hosts_and_rules(dtype=np.float32, opset=17):
 
 
 def patches(dtype, opset):
+    """Also those that are lowered in ways of their own for their size."""
+    many = _FOUR + "".join(
+        f"{head}({k % 2}) :- A > {k / 70}, B < {k / 60}, C > {k / 50}, D < {k / 40}.\n"
+        for head in ("class", "never")
+        for k in range(66)
+    )
+    kinds = hosts_and_rules(dtype, opset) | {
+        "many clauses": (dense(dtype=dtype, opset=opset), ":- unordered.\n" + many),
+        "a vocabulary": (dense((4, 2, 2100), dtype=dtype, opset=opset), _FOUR + "never(7) :- A."),
+    }
     return {
         kind: onnx_ski.inject(host, rules, reasons=kind == "scores", verify=False).model
-        for kind, (host, rules) in hosts_and_rules(dtype, opset).items()
+        for kind, (host, rules) in kinds.items()
     }
 
 

@@ -141,7 +141,7 @@ def test_a_file_has_a_class_on_each_line_and_repeats_are_told_apart_by_index(cli
         ("names.txt", "a\n\nb\nc", "a class on every line"),
         ("names.txt", None, "cannot read the classes"),
         ("config.json", '{"id2label": {"1": "a"}}', "no 'id2label'"),
-        ("config.json", "[", "no 'id2label'"),
+        ("config.json", "[", "not valid JSON"),
     ],
 )
 def test_a_file_of_classes_that_cannot_be_used_says_why(cli, name, text, fault):

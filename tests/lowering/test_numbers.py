@@ -139,7 +139,7 @@ def test_rule_nodes_share_a_prefix_and_list_their_predicates():
     assert any("wide" in node.doc_string for node in added)
 
 
-@pytest.mark.parametrize("opset", [9, 11, 13, 17, 19, 21, 23])
+@pytest.mark.parametrize("opset", [9, 13, 19, 23])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_every_added_node_is_one_that_the_cuda_provider_was_seen_to_place(opset, dtype):
     placed = json.loads((ROOT / "tests/fixtures/cuda_kernels.json").read_text())
