@@ -41,8 +41,12 @@ def _fitted(x: Array, y: Array, usable: Array, tolerance: float) -> tuple[float,
         return None
     x, y = np.where(usable, x, 0), np.where(usable, y, 0)
     across, up = [np.where(usable, v - v.sum(axis=0) / counts, 0) for v in (x, y)]
-    gain = float((across * up).sum() / max((across**2).sum(), 1e-300))
-    if not gain or np.abs(up - gain * across).max() > tolerance * np.abs(up).max():
+    with np.errstate(all="ignore"):
+        gain = float((across * up).sum() / (across**2).sum())
+    if (
+        not 0 < abs(gain) < np.inf
+        or np.abs(up - gain * across).max() > tolerance * np.abs(up).max()
+    ):
         return None
     gain = float(np.sign(gain) if abs(abs(gain) - 1) < tolerance else gain)
     shift = (y - gain * x).sum(axis=0) / counts

@@ -96,6 +96,9 @@ def _refuse_unbound(
         if not isinstance(term, Variable):
             hint = "Write the feature's name here, and compare it in the body."
             raise program.source.error(term.start, "no clause names this argument", hint)
+        if term.name in (program.declarations.outputs or ()):
+            hint = f"To give it a value, write {clause.head.name}({term.name} = …)."
+            raise program.source.error(term.start, "this is an output, not a feature", hint)
         if term.name != "_" and occurrences.count(term.name) > 1:
             hint = suggestion(term.name, schema.names.exact)
             raise program.source.error(term.start, f"unknown feature '{term.name}'", hint)

@@ -202,3 +202,9 @@ def test_the_printer_writes_what_the_parser_reads_back(text):
         trees("\n".join([*map(print_declaration, declared), *map(print_clause, clauses)]))[2]
         == expected
     )
+
+
+def test_an_output_among_a_heads_features_is_not_ignored():
+    rules = ":- features([X, Y]), outputs([Small, Large]).\noutput(Small, 3) :- X > 0."
+    with pytest.raises(onnx_ski.RuleError, match=r"output\(Small = "):
+        onnx_ski.inject(passing([2]), rules)
