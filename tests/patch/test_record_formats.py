@@ -23,22 +23,22 @@ each_fixture = pytest.mark.parametrize(
 )
 
 
+def data_of(path):
+    (data,) = path.parent.glob("data.*")
+    return data
+
+
 def assert_same_function(path, first, second, tolerance):
     patch = open_any(path).patch()
-    feeds = (
-        Dataset(patch.host, patch.theory, path.with_name("data.csv"), {}, "optional").whole().feeds
-    )
-    found = [onnx_ski.predict(model, path.with_name("data.csv")) for model in (first, second)]
+    feeds = Dataset(patch.host, patch.theory, data_of(path), {}, "optional").whole().feeds
+    found = [onnx_ski.predict(model, data_of(path)) for model in (first, second)]
     np.testing.assert_allclose(found[0].values, found[1].values, atol=tolerance, rtol=tolerance)
     assert served(first, **feeds).keys() == served(second, **feeds).keys()
 
 
 @each_fixture
 def test_it_inspects_and_evaluates_with_no_guarantee_broken(path):
-    summary, evaluation = (
-        onnx_ski.inspect(path).patch,
-        onnx_ski.evaluate(path, path.with_name("data.csv")),
-    )
+    summary, evaluation = (onnx_ski.inspect(path).patch, onnx_ski.evaluate(path, data_of(path)))
     assert len(summary.clauses) == len(evaluation.clauses) > 0
     assert evaluation.passed is not False
     assert onnx_ski.rules(path).text
@@ -54,7 +54,7 @@ def test_it_fine_tunes_on_from_its_weights(path):
     patch = open_any(path).patch()
     if patch.plan.choices.logic != "kbann" and not patch.parameters.has_weight:
         pytest.skip("it has no trained weights")
-    tuned = onnx_ski.finetune(path, path.with_name("data.csv"), epochs=1, learning_rate=1e-9)
+    tuned = onnx_ski.finetune(path, data_of(path), epochs=1, learning_rate=1e-9)
     assert tuned.training.epochs == 1
     assert_same_function(path, path, tuned, 1e-3)
 
