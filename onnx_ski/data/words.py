@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 # Each input that a tokenizer can fill, and the field of an encoding that does.
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _BATCH = 32
+_INSTALL = (
+    "--tokenizer needs the tokenizers library, below version 1. "
+    "Install onnx-ski's 'tokenizer' extra."
+)
 
 
 class Words:
@@ -23,9 +27,9 @@ class Words:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise SkiError(
-                "--tokenizer needs the tokenizers library. Install onnx-ski's 'tokenizer' extra."
-            ) from None
+            raise SkiError(_INSTALL) from None
+        if not hasattr(Tokenizer, "encode_batch"):
+            raise SkiError(_INSTALL)
         try:
             self._tokenizer: Any = Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.

@@ -40,8 +40,8 @@ def _fitted(x: Array, y: Array, usable: Array, tolerance: float) -> tuple[float,
     if counts.min() < 4:
         return None
     x, y = np.where(usable, x, 0), np.where(usable, y, 0)
-    across, up = [np.where(usable, v - v.sum(axis=0) / counts, 0) for v in (x, y)]
     with np.errstate(all="ignore"):
+        across, up = [np.where(usable, v - v.sum(axis=0) / counts, 0) for v in (x, y)]
         gain = float((across * up).sum() / (across**2).sum())
     if (
         not 0 < abs(gain) < np.inf
