@@ -69,6 +69,12 @@ class Search:
             np.array([run[:3] for run in runs], int).reshape(-1, 3).T
         )
         self._costs = np.array([run[3] for run in runs])
+        # Near copies of one goal would crowd out the others, so a feature offers one on each side.
+        sides = 2 * self._owners + (self._firsts == bins.starts[self._owners])
+        self._by_side = np.argsort(sides, kind="stable")
+        _, self._side_starts, self._side_sizes = np.unique(
+            sides[self._by_side], return_index=True, return_counts=True
+        )
         self._categories = [k for k, own in enumerate(bins.features) if own.thresholds is None]
 
     def proposals(self, slopes: Array, curvatures: Array, rows: Array) -> list[Body]:
@@ -98,10 +104,8 @@ class Search:
 
     def _merit(self, sums: Array, body: Body, added: Array | int, costs: Array | float) -> Array:
         """`sums` ends in an axis of slope, curvature and rows. The bias is refitted too."""
-        (slope, curvature, rows), (all_slope, all_curvature, all_rows) = (
-            np.moveaxis(sums, -1, 0),
-            self._totals[body.column],
-        )
+        (slope, curvature, rows) = np.moveaxis(sums, -1, 0)
+        (all_slope, all_curvature, all_rows) = self._totals[body.column]
         share = curvature / (all_curvature + RIDGE)
         gain = (slope - share * all_slope) ** 2 / (
             2 * np.maximum(curvature * (1 - share), 0) + 2 * RIDGE
@@ -140,25 +144,24 @@ class Search:
     def _runs(self, body: Body, sums: Array, total: Array) -> Iterator[tuple[float, Goal]]:
         running = np.concatenate([np.zeros((1, 3)), sums.cumsum(axis=0)])
         inside = running[self._ends] - running[self._firsts]
-        merits = np.where(
-            inside[:, 2] < total[2],
-            self._merit(
-                inside,
-                body,
-                ~np.isin(self._owners, [goal.feature for goal in body.goals]),
-                self._costs,
-            ),
-            -np.inf,
-        )
-        order = np.argsort(-merits, kind="stable")
-        # Near copies of one goal would crowd out the others, so a feature offers one on each side.
-        is_low = self._firsts == self.bins.starts[self._owners]
-        for run in order[
-            np.sort(np.unique((2 * self._owners + is_low)[order], return_index=True)[1])[:_BEAM]
-        ]:
+        is_new = ~np.isin(self._owners, [goal.feature for goal in body.goals])
+        merits = self._merit(inside, body, is_new, self._costs)
+        merits = np.where(inside[:, 2] < total[2], merits, -np.inf)
+        for run in self._best_of_each_side(merits)[:_BEAM]:
             start = self.bins.starts[self._owners[run]]
             bins = frozenset(range(self._firsts[run] - start, self._ends[run] - start))
             yield float(merits[run]), Goal(int(self._owners[run]), bins, float(self._costs[run]))
+
+    def _best_of_each_side(self, merits: Array) -> Array:
+        """Give those runs, the best first. Of equals, the earlier comes first."""
+        if not len(merits):
+            return self._by_side
+        grouped = merits[self._by_side]
+        is_worse = grouped < np.fmax.reduceat(grouped, self._side_starts).repeat(self._side_sizes)
+        best = np.minimum.reduceat(
+            np.where(is_worse, len(merits), self._by_side), self._side_starts
+        )
+        return best[np.lexsort((best, -merits[best]))]
 
     def _sets(self, body: Body, sums: Array, total: Array) -> Iterator[tuple[float, Goal]]:
         """The best set of a category's values is a run of them, ordered by their best weights."""
@@ -171,10 +174,8 @@ class Search:
                 continue
             order = seen[np.argsort(own[seen, 0] / (own[seen, 1] + RIDGE))]
             listed = np.stack([order[:_MOST_LISTED], order[::-1][:_MOST_LISTED]])
-            inside, costs = (
-                own[listed].cumsum(axis=1),
-                _cost(self.bins, len(own) - 1, np.arange(1, listed.shape[1] + 1)),
-            )
+            inside = own[listed].cumsum(axis=1)
+            costs = _cost(self.bins, len(own) - 1, np.arange(1, listed.shape[1] + 1))
             options = np.stack([inside, total - inside])
             merits = np.where(
                 options[..., 2] < total[2], self._merit(options, body, 1, costs), -np.inf
