@@ -214,19 +214,15 @@ def _found(
     if not ensemble.bodies:
         return FoundRules("", None, [], 1.0, len(examples), before, before)
 
-    writer, say = (
-        Writer(subject.host.schema, head, bins),
-        float(f"{ensemble.say:.2g}" if not head.task.gives_values else f"{ensemble.say:.5g}"),
-    )
+    writer = Writer(subject.host.schema, head, bins)
+    say = float(f"{ensemble.say:.2g}" if not head.task.gives_values else f"{ensemble.say:.5g}")
     has_others = sum(stem.is_final for stem in find_stems(subject.host.graph)) > 1
-    lines, clauses = (
-        [
-            f"% {title}, from {len(examples):,} rows.",
-            "",
-            *writer.declarations(ensemble.bodies, say, has_others),
-        ],
-        [],
-    )
+    lines = [
+        f"% {title}, from {len(examples):,} rows.",
+        "",
+        *writer.declarations(ensemble.bodies, say, has_others),
+    ]
+    clauses = []
     grains = growing.grains(ensemble)
     for found in growth.accounts(ensemble):
         column = found.body.column

@@ -64,10 +64,8 @@ def _orders(group: Sequence[Relation]) -> list[list[Variable]]:
 
 
 def _compiled(relations: Relations, group: Sequence[Relation], order: list[Variable]) -> _Compiled:
-    store, levels = (
-        Diagrams(),
-        {(variable, 0): float(level) for level, variable in enumerate(order)},
-    )
+    store = Diagrams()
+    levels = {(variable, 0): float(level) for level, variable in enumerate(order)}
     variables: dict[float, Variable | Condition] = dict(enumerate(order))
     conditions: dict[float, dict[Node, float]] = defaultdict(dict)
 

@@ -49,12 +49,9 @@ class TableFile:
             else []
         )
         # A spreadsheet may leave columns at the end with nothing in them, not even a name.
-        self.name, self.width = (
-            path.name,
-            1
-            + max(
-                k for k, title in enumerate(header) if title or (is_empty and not is_empty[k].all())
-            ),
+        self.name = path.name
+        self.width = 1 + max(
+            k for k, title in enumerate(header) if title or (is_empty and not is_empty[k].all())
         )
         for column, own in enumerate(is_empty[: self.width]):
             if (row := cells.first(own)) is not None:

@@ -97,10 +97,8 @@ class Ensemble:
 
     def derivatives(self) -> tuple[Array, Array]:
         """Give each row's slope and curvature, for each logit by itself, in its unit."""
-        scale, calibrated = (
-            self.units * self.point.gain,
-            self.logits * self.point.gain + self.point.shift,
-        )
+        scale = self.units * self.point.gain
+        calibrated = self.logits * self.point.gain + self.point.shift
         curvatures = self.examples.task.curvatures(calibrated, self.examples.weights)
         return (self._losses[1] * scale).astype(np.float32), (curvatures * scale**2).astype(
             np.float32
@@ -120,10 +118,8 @@ class Ensemble:
             shares = task.values(self.logits * self.point.gain + self.point.shift).T.astype(
                 np.float32
             )
-            curvatures, host = (
-                shares * examples.weights.T.astype(np.float32),
-                host - (shares * host).sum(axis=0),
-            )
+            curvatures = shares * examples.weights.T.astype(np.float32)
+            host = host - (shares * host).sum(axis=0)
             coupled = holds * (shares * np.sqrt(examples.weights.T, dtype=np.float32))[columns]
         weighted = holds * curvatures[columns]
         hessian = np.zeros((len(columns) + 1,) * 2)
@@ -152,10 +148,8 @@ class Ensemble:
                 break
             for part in 0.5 ** np.arange(12):
                 weights = found.weights + part * step[:count] * self.units[self._columns]
-                say, bias = (
-                    float(np.clip(found.say + part * step[-1], *self.says)),
-                    found.bias + part * step[count:-1] * self.units,
-                )
+                say = float(np.clip(found.say + part * step[-1], *self.says))
+                bias = found.bias + part * step[count:-1] * self.units
                 if (
                     moved := replace(found, weights=weights, say=say, bias=bias)
                 ).penalised < found.penalised:

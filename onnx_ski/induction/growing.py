@@ -47,18 +47,14 @@ class Growth:
         judge: Acceptance | None,
         progress: Progress | None,
     ) -> None:
-        self.start, self.bins, self.most, self.judge, self.progress = (
-            start,
-            bins,
-            most,
-            judge,
-            progress,
-        )
+        self.start = start
+        self.bins = bins
+        self.most = most
+        self.judge = judge
+        self.progress = progress
         folds = np.where(start.examples.folds < 0, -1, start.examples.folds % FOLDS)
-        self._search, self._folds = (
-            Search(bins),
-            cycle([folds == fold for fold in np.unique(folds[folds >= 0])]),
-        )
+        self._search = Search(bins)
+        self._folds = cycle([folds == fold for fold in np.unique(folds[folds >= 0])])
         self._held_from: dict[object, Array] = {}
 
     def grow(self) -> Ensemble:

@@ -47,10 +47,8 @@ def from_answers(task: Task, answers: Array, rows: Batch, seed: int) -> Ensemble
         answers != NO_ANSWER if task.gives_one else np.isfinite(answers).all(axis=1)
     )
     require_enough(len(cells), " that the model answers")
-    labels, zeros = (
-        answers[cells] if task.gives_one else answers[cells].astype(np.float64),
-        np.zeros((len(cells), task.width), np.float32),
-    )
+    labels = answers[cells] if task.gives_one else answers[cells].astype(np.float64)
+    zeros = np.zeros((len(cells), task.width), np.float32)
     weights = task.weights(labels, np.ones(task.classes.count, np.float32))
     examples = Examples(
         task, zeros, zeros, None, labels, weights, cells, cells, rows.feeds, None, None

@@ -96,10 +96,8 @@ class ValueTally:
         self._rows += count
 
     def metrics(self) -> Metrics:
-        loss, r2 = (
-            self._loss / self._rows,
-            1 - self._loss / self._squares if self._squares else None,
-        )
+        loss = self._loss / self._rows
+        r2 = 1 - self._loss / self._squares if self._squares else None
         return Metrics(loss, None, None, [], None, self._absolute / self._rows, loss**0.5, r2)
 
 

@@ -93,19 +93,15 @@ def _loss(
     task, labels, builder = labelled.task, labelled.labels, Builder(patch.theory.circuit)
     weights = np.pad(labelled.weights, [(0, len(rows.rows) - len(labels)), (0, 0)])
     targets = task.given(rows.labels[0]) * weights
-    truths, sampling = (
-        conclusions(builder, patch.theory, task.classes.count),
-        Sampling(shuffled, np.zeros(0, int)),
-    )
+    truths = conclusions(builder, patch.theory, task.classes.count)
+    sampling = Sampling(shuffled, np.zeros(0, int))
     is_covered = np.array(truths) != FALSE
     if method == "kill":
         penalties = 1 - fuzzy_probe(patch, builder.frozen(), truths, {}).read(rows.feeds).T
         return _by_class(kill_loss(penalties * is_covered, targets), task.width), sampling
 
-    holds, losses = (
-        crisp_probe(patch, builder, truths).read(rows.feeds).T,
-        [task.loss(rows.labels[0], weights)],
-    )
+    holds = crisp_probe(patch, builder, truths).read(rows.feeds).T
+    losses = [task.loss(rows.labels[0], weights)]
     if not task.gives_one and (trusted := semantic.trusted_labels(holds, labels)).any():
         losses.append(task.loss(np.ones(holds.shape, np.float32), trusted))
         sampling = semantic.evenly(len(labels), len(rows.rows), seed)

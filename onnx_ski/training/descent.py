@@ -27,10 +27,8 @@ class Descended:
 
 def descend(network: Network, linear: Candidate | None, options: Tuning) -> Descended:
     """Find a schedule on one fold. Try it on the others too, if that is cheap."""
-    examples, objective = (
-        network.examples,
-        network.objective(linear.ridge if linear else 1.0, options),
-    )
+    examples = network.examples
+    objective = network.objective(linear.ridge if linear else 1.0, options)
     trainer = Trainer(
         objective, options, len(np.unique(examples.owners)), bool(network.host_weights)
     )
@@ -38,10 +36,8 @@ def descend(network: Network, linear: Candidate | None, options: Tuning) -> Desc
     starts = [network.start(fit) for fit in linear.fits] if linear else [{}] * len(splits)
     runs, parts = list[Run](), []
     for (fitted, held), start in zip(splits, starts):
-        draw, watched = (
-            shuffled(np.unique(examples.owners[fitted])),
-            np.unique(examples.owners[held]),
-        )
+        draw = shuffled(np.unique(examples.owners[fitted]))
+        watched = np.unique(examples.owners[held])
         if runs and (network.host_weights or objective.is_heavy or runs[0].engine.name != "ort"):
             break
         if runs:

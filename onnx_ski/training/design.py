@@ -57,10 +57,8 @@ def design_of(
 ) -> Design:
     probe = _probe(patch, truths, scales)
     values = examples.read(probe)
-    mixing, prior = (
-        _mixing(patch, truths, values),
-        _class_prior(patch, head, examples, truths, values),
-    )
+    mixing = _mixing(patch, truths, values)
+    prior = _class_prior(patch, head, examples, truths, values)
     # A weight on a truth is one on its standardised self, and a bias for its mean.
     own = np.zeros((mixing.shape[1], prior.shape[1]))
     own[: len(truths)] = prior / np.diag(mixing)[: len(truths), None]

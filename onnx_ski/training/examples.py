@@ -112,10 +112,8 @@ class Examples:
         slope: Array | float = 1.0
         if self.squash:
             scores, slope = _SQUASHES[self.squash.op](scores)
-            scores, slope = (
-                scores * self.squash.factor + self.squash.offset,
-                slope * self.squash.factor,
-            )
+            scores = scores * self.squash.factor + self.squash.offset
+            slope = slope * self.squash.factor
         return scores if self.offsets is None else scores + self.offsets, slope
 
     def with_scores(self, scores: Array, say: float) -> "Examples":

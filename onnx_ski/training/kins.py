@@ -52,10 +52,8 @@ def _has_graft(patch: Patch) -> bool:
 class _Head:
     def __init__(self, patch: Patch, head: int, rows: Batch, scope: Scope, options: Tuning) -> None:
         self.given, self.index, self.options = patch, head, options
-        self.patch, self.readout = (
-            patch if scope == "rules" else untied(patch),
-            patch.parameters.readouts[head],
-        )
+        self.patch = patch if scope == "rules" else untied(patch)
+        self.readout = patch.parameters.readouts[head]
         self.host_weights = weights_to_train(self.patch, head, scope)
         self.trunk = Trunk(self.patch.host, head, rows, options.get("device", "cpu"))
         own = require_classes(
@@ -145,10 +143,8 @@ class _Head:
         linear: Candidate | None,
         descended: Descended | None,
     ) -> Outcome:
-        start, engine = (
-            network.start(linear.whole) if linear else None,
-            descended.run.engine.name if descended else "none",
-        )
+        start = network.start(linear.whole) if linear else None
+        engine = descended.run.engine.name if descended else "none"
         if (
             descended
             and judge.is_harmless(descended.held)

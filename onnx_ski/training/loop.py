@@ -114,11 +114,9 @@ class Trainer:
             return self.repeat(title, draw, watched, [self.rate] * epochs, start)
         (engine, random), rate, rates = self._start(start), self.rate, list[float]()
         losses, first = engine.evaluate(watched)
-        best, waited, patience = (
-            Run({}, [], first, float(losses.mean()), first, math.inf, engine),
-            0,
-            self.patience,
-        )
+        best = Run({}, [], first, float(losses.mean()), first, math.inf, engine)
+        waited = 0
+        patience = self.patience
         while len(rates) < self.epochs and waited < patience and best.loss > enough:
             rates.append(rate)
             self._epoch(engine, random, draw, rate)

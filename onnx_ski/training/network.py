@@ -88,11 +88,9 @@ class Network:
             return assembly.given(with_ones(values.T).reshape(*shape, -1))
         change = assembly.parameter("numbers", 0 * self.steps, NEW_WEIGHT_RATE)
         numbers = emit.op("Add", patch.parameters.numbers, emit.op("Mul", change, self.steps))
-        nodes, sources, ones = (
-            [truth.node for truth in design.truths],
-            patch.plan.sources,
-            assembly.given(np.ones((*shape, 1))),
-        )
+        nodes = [truth.node for truth in design.truths]
+        sources = patch.plan.sources
+        ones = assembly.given(np.ones((*shape, 1)))
         read = [
             sources.anchor,
             *filter(None, [sources.positions]),
@@ -126,10 +124,8 @@ class Network:
             change = assembly.parameter(
                 join.role, np.zeros((len(ridges), join.units)), NEW_WEIGHT_RATE, ridges
             )
-            side, centre = (
-                emit.op("Mul", emit.op("MatMul", features, change), self._unit(join)),
-                self._centre(join),
-            )
+            side = emit.op("Mul", emit.op("MatMul", features, change), self._unit(join))
+            centre = self._centre(join)
             sides[join.role] = (
                 emit.op("Add", side, emit.op("MatMul", truths, centre.astype(np.float32)))
                 if centre.any()
@@ -140,10 +136,8 @@ class Network:
     def objective(self, ridge: float, options: Tuning) -> Objective:
         trunk, examples = self.trunk, self.examples
         assembly = Assembly(trunk, examples, options.get("seed", 0))
-        emit, sides = (
-            assembly.emit,
-            self._sides(assembly, self.design, ridge) if self.design else {},
-        )
+        emit = assembly.emit
+        sides = self._sides(assembly, self.design, ridge) if self.design else {}
 
         def tap(join: Join) -> Tap:
             return lambda product: added_at_positions(

@@ -63,11 +63,9 @@ class Assembly:
     """Puts an objective together from the host, new weights and a loss."""
 
     def __init__(self, trunk: Trunk, examples: Examples, seed: int) -> None:
-        self.trunk, self.examples, self.emit = (
-            trunk,
-            examples,
-            trunk.host.graph.emitter("objective"),
-        )
+        self.trunk = trunk
+        self.examples = examples
+        self.emit = trunk.host.graph.emitter("objective")
         self._random = np.random.default_rng([seed, NOISE_ROWS])
         self._rates: dict[str, float] = {}
         self._data: dict[str, Array] = {}
@@ -204,10 +202,8 @@ class Assembly:
         for penalty in self._penalties:
             total = emit.op("Add", total, penalty)
         outputs = [emit.op("Identity", name) for name in (total, fit, logits)]
-        batch, source = (
-            self.trunk.batch if self._is_batch_bound else None,
-            self.trunk.graph.model.proto,
-        )
+        batch = self.trunk.batch if self._is_batch_bound else None
+        source = self.trunk.graph.model.proto
         inputs = [
             helper.make_tensor_value_info(
                 name, element_type(values.dtype), [batch or "batch", *values.shape[1:]]

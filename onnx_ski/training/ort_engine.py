@@ -129,10 +129,8 @@ class OrtEngine:
         return open_session(model, self._device, self._threads), names, outputs
 
     def _bind(self) -> Any:
-        binding, taken = (
-            self._session.io_binding(),
-            {given.name for given in self._session.get_inputs()},
-        )
+        binding = self._session.io_binding()
+        taken = {given.name for given in self._session.get_inputs()}
         values = dict(zip(self._inputs, [*self._bound_picks, *self._state]))
         values |= {self._prefix + name: table for name, table in self._tables.items()}
         for name in taken & values.keys():

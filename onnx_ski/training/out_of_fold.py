@@ -63,11 +63,9 @@ def _out_of_fold(trunk: Trunk, examples: Examples, options: Descent) -> Array:
     bare = replace(examples, offsets=None, squash=None)
     own_scores = replace(examples, offsets=None).with_scores(examples.scores, 1).sample()
     point = operating_point(own_scores, np.zeros(0, bool), is_training=True)
-    assembly, squash, task = (
-        Assembly(trunk, bare, options.get("seed", 0)),
-        examples.squash,
-        examples.task,
-    )
+    assembly = Assembly(trunk, bare, options.get("seed", 0))
+    squash = examples.squash
+    task = examples.task
     loss, emit = task.loss(examples.labels, examples.weights), assembly.emit
     objective = assembly.finish(
         assembly.host(dict.fromkeys(names, 1.0), {}, 0, None),

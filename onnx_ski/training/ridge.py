@@ -91,10 +91,8 @@ def fit(
     root = np.linalg.cholesky(
         (features.T @ features).astype(np.float64) + np.diag(ridges[:, 0] + _JITTER * len(features))
     ).T
-    inverse, step = (
-        np.linalg.inv(root),
-        1 / np.sqrt(1 + np.sum(spread / size**2) * len(examples) / width),
-    )
+    inverse = np.linalg.inv(root)
+    step = 1 / np.sqrt(1 + np.sum(spread / size**2) * len(examples) / width)
 
     # A block of rows at a time keeps the temporaries of a wide head small.
     height = max(1, _BLOCK // width)

@@ -49,13 +49,11 @@ class Selection:
         says: tuple[float, float],
         progress: Progress | None,
     ) -> None:
-        self.patch, self.head, self.judge, self.says, self.progress = (
-            patch,
-            head,
-            judge,
-            says,
-            progress,
-        )
+        self.patch = patch
+        self.head = head
+        self.judge = judge
+        self.says = says
+        self.progress = progress
         self.examples, self._splits = judge.examples, list(judge.examples.splits())
         self._held = self.examples.part(
             np.concatenate([np.flatnonzero(held) for _, held in self._splits])
