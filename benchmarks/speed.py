@@ -54,11 +54,13 @@ def inference(options: argparse.Namespace, folder: Path) -> None:
     ):
         task = getattr(tasks, name)(options.data)
         rows = task.split(len(task.y) if name == "poker" else 1000, SEED)[0]
-        host, data = tasks.trained(task, rows, SEED, epochs=30), (task.x[rows], task.y[rows])
+        host = tasks.trained(task, rows, SEED, epochs=30)
+        # Splice has so few rows that the host knows them by heart.
+        training = {"data": (task.x[rows], task.y[rows]), "seen": name == "splice"}
         patched = {
-            f"`rules/{name}.pl`": onnx_ski.inject(host, task.rules, data=data),
+            f"`rules/{name}.pl`": onnx_ski.inject(host, task.rules, **training),
             "the rules that PSyKI is given": onnx_ski.inject(
-                host, getattr(psyki_rules, name)(), data=data, **naming
+                host, getattr(psyki_rules, name)(), **training, **naming
             ),
         }
         assert all(result.truths for result in patched.values()), "untrained rules would be free"

@@ -30,6 +30,8 @@ def best_times(
     for _ in range(rounds):
         for index, call in enumerate(calls):
             repeats = max(1, int(least / best[index]))
+            if best[index] < least:
+                call()  # The last rival has had the caches.
             start = clock()
             for _ in range(repeats):
                 call()

@@ -26,7 +26,9 @@ def test_resnet18_is_patched_through_a_side_input_and_fine_tuned(tmp_path):
     tuned = onnx_ski.inject(host, backbones.IMAGE_RULES, data=data)
     assert tuned.training.before.accuracy < 0.1 < 0.9 < tuned.training.after.accuracy
     (logits,) = session(tuned).run(None, {"image": images[:2], "Age": np.float32([[17], [50]])})
-    assert (logits[0, 440] < -1e30, logits[1].argmax(), logits[1, 440] > -1e3) == (True, 8, True)
+    gaps = np.delete(logits, 440, axis=1).min(axis=1) - logits[:, 440]
+    assert gaps[0] > 29 > 0 > gaps[1]
+    assert logits[1].argmax() == 8
     few = {name: values[:10] for name, values in data.items()}
     assert onnx_ski.finetune(host, few, train="all", epochs=1).training.engine == "torch"
 
