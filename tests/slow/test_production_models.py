@@ -30,7 +30,9 @@ def test_resnet18_is_patched_through_a_side_input_and_fine_tuned(tmp_path):
     assert gaps[0] > 29 > 0 > gaps[1]
     assert logits[1].argmax() == 8
     few = {name: values[:10] for name, values in data.items()}
-    assert onnx_ski.finetune(host, few, train="all", epochs=1).training.engine == "torch"
+    # Among a thousand classes an age could be the label too, so the label must be named.
+    whole = onnx_ski.finetune(host, few, train="all", epochs=1, target="label")
+    assert whole.training.engine == "torch"
 
 
 def test_distilbert_is_patched_through_a_side_input_and_fine_tuned(tmp_path):
