@@ -129,3 +129,26 @@ def test_enforce_reports_a_clause_that_an_earlier_one_shadows(caplog):
 def test_strict_makes_a_finding_exit_1(cli, tmp_path):
     (tmp_path / "rules.pl").write_text(HEADER + "class(a) :- X > 1, X < 0.")
     assert [cli("check", "rules.pl", *options).status for options in ([], ["--strict"])] == [0, 1]
+
+
+def banded(head, count, start=0):
+    return "".join(
+        f"{head} :- X >= {k}, X < {k + 1}, Y > 0.\n" for k in range(start, start + count)
+    )
+
+
+def test_a_long_file_has_its_one_conflict_found_and_no_other():
+    apart = ":- features([X, Y]), classes([a, b]).\n" + banded("never(a)", 80)
+    apart += banded("always(a)", 80, start=80)
+    assert not onnx_ski.check(apart).findings
+    (found,) = onnx_ski.check(apart + "always(a) :- X > 60.2, X < 60.4.").findings
+    assert (found.line, "line 62" in found.message) == (162, True)
+
+
+def test_in_a_long_file_each_conflicts_example_makes_both_clauses_hold():
+    rules = ":- features([X, Y]), classes([a, b]).\nnever(a) :- Y > 5.\n" + banded("always(a)", 120)
+    findings = onnx_ski.check(rules).findings
+    assert [found.line for found in findings] == list(range(3, 123))
+    for found in findings:
+        assert int(float(found.example["X"])) == found.line - 3
+        assert float(found.example["Y"]) > 5
