@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from io import StringIO
 from typing import Any
 
@@ -96,7 +97,9 @@ def _cuda_major() -> str:
     return str(ort.cuda_version).partition(".")[0]
 
 
+@cache
 def require_cuda() -> None:
+    """Load and check NVIDIA's libraries, once. A failure is not remembered."""
     if _CUDA not in ort.get_available_providers():
         raise SkiError(
             f"CUDA is not in use: the installed onnxruntime is the CPU build. {_REINSTALL}"
