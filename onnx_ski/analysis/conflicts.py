@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onnx_ski.analysis.findings import Finding, finding
 from onnx_ski.analysis.solver import Solver
 from onnx_ski.analysis.trials import Trials
-from onnx_ski.circuit.theory import REQUIREMENTS, Rule
+from onnx_ski.circuit.theory import Rule
 from onnx_ski.tasks.task import Task
 
 # More conflicts than this for one clause would only bury the others' findings.
@@ -39,8 +39,7 @@ class Conflicts:
         self.rules = [
             rule
             for rule in self.theory.rules
-            if rule.kind not in ("learned", "weighted", *REQUIREMENTS)
-            and not self.theory.is_relation(rule)
+            if rule.kind not in ("learned", "weighted") and not self.theory.is_relation(rule)
         ]
         self._order = {id(rule): index for index, rule in enumerate(self.rules)}
         self._listed: dict[Hashable, list[Rule]] = defaultdict(list)
