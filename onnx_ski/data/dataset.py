@@ -23,7 +23,7 @@ from onnx_ski.data.matching import Labelling, Matching, NoLabels, Wanted, expect
 from onnx_ski.data.sources import Data, open_table
 from onnx_ski.data.table import Cells, Chunk, Table
 from onnx_ski.data.words import Words
-from onnx_ski.errors import DataError, counted, suggestion
+from onnx_ski.errors import DataError, counted
 from onnx_ski.host.host import Host
 from onnx_ski.host.tolerance import Tolerance
 from onnx_ski.options import Reading
@@ -55,7 +55,7 @@ class Dataset:
         self.name = table.name
         self._decimal: str | None = options.get("decimal")
         self._readers = [LabelReader(head, table.name, len(host.heads) == 1) for head in host.heads]
-        self._kept = {name: _column_named(table, name) for name in keep}
+        self._kept = {name: table.column_named(name) for name in keep}
         reserved = list(self._kept.values())
         if tokenizer and not table.arrays:
             reserved.append(self._text_column(table))
@@ -271,21 +271,6 @@ def _is_numeric(column: Cells) -> bool:
 
 def _is_id(column: Cells) -> bool:
     return len(cells.distinct(column)[0]) == len(column) > 9 and _is_numeric(column)
-
-
-def _column_named(table: Table, name: str) -> int:
-    header = Names(table.header or ())
-    column = header.find(name)
-    if column is None and name.isdecimal() and 1 <= int(name) <= table.width:
-        return int(name) - 1
-    if column is None:
-        hint = (
-            suggestion(name, header.exact)
-            if header.exact
-            else f"Give its position, 1 to {table.width}."
-        )
-        raise DataError(f"{table.name} has no column '{name}'. {hint}")
-    return column
 
 
 def _shaped(rows: Array, shape: Sequence[int | None]) -> Array:

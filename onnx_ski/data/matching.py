@@ -240,19 +240,7 @@ def _given_targets(table: Table, options: Reading, labels: Sequence[str] | None)
         named = list(labels)
     elif len(named) == 1 and header.find(named[0]) is None:
         named = named[0].split(",")
-    targets = []
-    for name in named:
-        column = header.find(name)
-        if column is None and name.isdecimal() and 1 <= int(name) <= table.width:
-            column = int(name) - 1
-        if column is None:
-            hint = (
-                suggestion(name, header.exact)
-                if header.exact
-                else f"Give its position, 1 to {table.width}."
-            )
-            raise DataError(f"{table.name} has no column '{name}' for --target. {hint}")
-        targets.append(column)
+    targets = [table.column_named(name, " for --target") for name in named]
     if labels is not None and targets and len(targets) != max(1, len(labels)):
         raise DataError(
             f"--target must name {counted(max(1, len(labels)), 'column')}, not {len(targets)}."
